@@ -1,0 +1,33 @@
+// Parallel loops on a pool that belongs to someone else.
+#pragma once
+
+#include <functional>
+
+#include "cc/base/portable.h"
+
+namespace jaxlp::cpu {
+
+class Pool {
+ public:
+  virtual int64_t Threads() const = 0;
+  virtual void Schedule(std::function<void()> task) = 0;
+
+ protected:
+  ~Pool() = default;
+};
+
+using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end);
+void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function, const void* closure);
+
+// Calls `body(begin, end)` on ranges that cover [0, count), and returns when all are done. An item
+// costs about as much as moving `item_bytes`. The ranges depend on the number of threads, so no
+// result may depend on them. Subnormal floats are flushed to zero, as in XLA's own CPU code.
+template <typename Body>
+void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, const Body& body) {
+  const RangeFunction call = [](const void* closure, int64_t begin, int64_t end) {
+    (*static_cast<const Body*>(closure))(begin, end);
+  };
+  ParallelFor(pool, count, item_bytes, call, &body);
+}
+
+}  // namespace jaxlp::cpu

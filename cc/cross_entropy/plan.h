@@ -1,0 +1,41 @@
+// How the CUDA kernels share rows among threads. Plain host code, so it is tested without a GPU.
+#pragma once
+
+#include "cc/cross_entropy/args.h"
+#include "cc/cuda/geometry.h"
+
+namespace jaxlp::cross_entropy {
+
+// Each row gets a team of `splits << lanes_log2` threads: part of a block, a block, or several.
+struct RowPlan {
+  int lanes_log2;  // Threads of one block that work on a row.
+  int32_t splits;  // Blocks that work on a row. More than one only if each is a whole block.
+  int64_t blocks;
+};
+
+// The plan whose team is nearest above `team` threads.
+constexpr RowPlan PlanTeams(int64_t rows, int64_t team) {
+  const int lanes_log2 = BitWidth(Min<int64_t>(Max<int64_t>(team, 1), cuda::kThreads) - 1);
+  const int64_t splits = Max<int64_t>(CeilDiv(team, cuda::kThreads), 1);
+  return {lanes_log2, static_cast<int32_t>(splits), CeilDiv(rows << lanes_log2, cuda::kThreads) * splits};
+}
+
+// The gradient has nothing to merge, so each thread makes one round of loads.
+constexpr RowPlan PlanGradient(int64_t rows, int64_t row_bytes) {
+  return PlanTeams(rows, CeilDiv(row_bytes, cuda::kPackBytes * TUNE(GRAD_PACKS, cuda::kLoadsInFlight)));
+}
+
+// A reduction pays to merge its threads, so it takes small teams as long as they fill the device.
+constexpr RowPlan PlanReduction(int64_t rows, int64_t row_bytes) {
+  const int64_t kPacksPerThread = TUNE(RED_PACKS, 16);
+  const int64_t kBusyBlocks = TUNE(BUSY, 1024);
+  const int64_t packs = CeilDiv(row_bytes, cuda::kPackBytes);
+  const int64_t widest = CeilDiv(packs, cuda::kLoadsInFlight);
+  const int64_t efficient = Max(Min<int64_t>(CeilDiv(packs, kPacksPerThread), cuda::kThreads),
+                                Min<int64_t>(widest, 8));  // Eight packs are one cache line.
+  // Splitting starts below kBusyBlocks rows and at most doubles that, so the partials fit.
+  const int64_t busy = kBusyBlocks * cuda::kThreads / Max<int64_t>(rows, 1);
+  return PlanTeams(rows, Max(efficient, Min(busy, widest)));
+}
+
+}  // namespace jaxlp::cross_entropy

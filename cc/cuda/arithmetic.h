@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+
+#include "cc/base/portable.h"
+
+namespace jaxlp::cuda {
+
+// One float a thread, for the formulas that the back ends share. See base/exp2.h.
+struct Arithmetic {
+  using Real = float;
+  using Bits = uint32_t;
+
+  JAXLP_INLINE static float Splat(float value) { return value; }
+  JAXLP_INLINE static float Fma(float a, float b, float c) { return fmaf(a, b, c); }
+#ifdef __CUDA_ARCH__
+  // The special function unit: two ulps, in one instruction.
+  JAXLP_INLINE static float Divide(float a, float b) { return __fdividef(a, b); }
+  JAXLP_INLINE static float Exp(float x) { return __expf(x); }
+#else
+  JAXLP_INLINE static float Divide(float a, float b) { return a / b; }
+  JAXLP_INLINE static float Exp(float x) { return exp2f(x * 1.44269504f); }
+#endif
+};
+
+}  // namespace jaxlp::cuda

@@ -1,0 +1,120 @@
+// Wide loads and stores, and their conversion to and from float.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "cc/base/dtype.h"
+#include "cc/cuda/geometry.h"
+
+#ifndef LD
+#define LD __ldg
+#endif
+#ifndef ST
+#define ST __stwb
+#endif
+
+namespace jaxlp::cuda {
+
+template <typename T>
+inline constexpr int kPackSize = kPackBytes / sizeof(T);
+
+template <int N>
+struct Floats {
+  float at[N];
+  __device__ float& operator[](int i) { return at[i]; }
+  __device__ float operator[](int i) const { return at[i]; }
+};
+
+// N consecutive elements as they lie in memory: one, or a multiple of 16 bytes at such an address.
+// They stay in 32-bit words, so that a 16-bit element costs one instruction to unpack.
+template <typename T, int N>
+struct Pack {
+  static constexpr int kSize = N;
+  static constexpr int kPerWord = 4 / sizeof(T);
+  static constexpr int kWords = CeilDiv(N, kPerWord);
+  using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+  static_assert(N == 1 || N % kPackSize<T> == 0);
+
+  uint32_t words[kWords];
+
+  __device__ static Pack Load(const T* from) {
+    Pack pack;
+    if constexpr (N == 1) {
+      pack.words[0] = __ldg(reinterpret_cast<const Element*>(from));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 quad = LD(reinterpret_cast<const uint4*>(from) + i / 4);
+        pack.words[i] = quad.x, pack.words[i + 1] = quad.y;
+        pack.words[i + 2] = quad.z, pack.words[i + 3] = quad.w;
+      }
+    }
+    return pack;
+  }
+
+  __device__ void Store(T* to) const {
+    if constexpr (N == 1) {
+      __stwb(reinterpret_cast<Element*>(to), static_cast<Element>(words[0]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        ST(reinterpret_cast<uint4*>(to) + i / 4, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+      }
+    }
+  }
+
+  __device__ Floats<N> Widen() const {
+    Floats<N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t word = words[i / kPerWord];
+      if constexpr (std::is_same_v<T, float>) {
+        values[i] = BitCast<float>(word);
+      } else if constexpr (std::is_same_v<T, BF16>) {
+        values[i] = BitCast<float>(i % 2 ? word & 0xffff0000u : word << 16);
+      } else {
+        values[i] = __half2float(__half_raw{static_cast<uint16_t>(i % 2 ? word >> 16 : word)});
+      }
+    }
+    return values;
+  }
+
+  // To nearest even.
+  __device__ static Pack Round(const Floats<N>& values) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const float low = values[i * kPerWord], high = values[Min(i * kPerWord + 1, N - 1)];
+      if constexpr (std::is_same_v<T, float>) {
+        pack.words[i] = BitCast<uint32_t>(low);
+      } else if constexpr (std::is_same_v<T, BF16>) {
+        pack.words[i] = BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+      } else {
+        pack.words[i] = BitCast<uint32_t>(__floats2half2_rn(low, high));
+      }
+    }
+    return pack;
+  }
+
+  __device__ static Pack Filled(float value) {
+    Floats<N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = value;
+    return Round(values);
+  }
+
+  template <typename To>
+  __device__ Pack<To, N> Cast() const {
+    if constexpr (std::is_same_v<To, T>) {
+      return *this;
+    } else {
+      return Pack<To, N>::Round(Widen());
+    }
+  }
+};
+
+}  // namespace jaxlp::cuda

@@ -1,0 +1,82 @@
+// Threads that share a span of memory: walking it in aligned packs, and merging what they found.
+#pragma once
+
+#include "cc/cuda/launch.h"
+#include "cc/cuda/pack.h"
+
+namespace jaxlp::cuda {
+
+struct Team {
+  uint32_t rank, size;
+};
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// Visits elements [0, length) of a span of T that starts `offset` elements into an aligned buffer.
+// `use(load(Count<N>, i), i)` covers N elements from i on: a pack in the aligned body of the span,
+// and one element before and after it. kInFlight loads start before the first use.
+template <typename T, int kInFlight, typename Load, typename Use>
+__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t length, Load load, Use use) {
+  constexpr int N = kPackSize<T>;
+  // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
+#ifndef ALIGN
+#define ALIGN 8
+#endif
+  const uint32_t alignment = team.size >= 64 ? ALIGN * N : N;
+  const uint32_t head = Min(static_cast<uint32_t>(-offset) & (alignment - 1), length);
+  const uint32_t body = (length - head) / N * N;
+  const uint32_t stride = team.size * N;
+
+#pragma unroll 1
+  for (uint32_t first = team.rank * N; first < body; first += kInFlight * stride) {
+    decltype(load(Count<N>{}, 0)) loaded[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k * stride < body) loaded[k] = load(Count<N>{}, head + first + k * stride);
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k * stride < body) use(loaded[k], head + first + k * stride);
+    }
+  }
+#pragma unroll 1
+  for (uint32_t edge = team.rank; edge < length - body; edge += team.size) {
+    const uint32_t i = edge < head ? edge : edge + body;
+    use(load(Count<1>{}, i), i);
+  }
+}
+
+// Merges `value` over each group of `lanes` neighbours in a warp, into the group's first thread.
+template <typename T>
+__device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
+  struct Words {
+    uint32_t at[sizeof(T) / 4];
+  };
+#pragma unroll 1
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    Words words = BitCast<Words>(value);
+#pragma unroll
+    for (uint32_t& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, distance);
+    value.Merge(BitCast<T>(words));
+  }
+}
+
+// The same for groups of up to a block. Every thread of the block calls it, once.
+template <typename T>
+__device__ __forceinline__ void MergeInBlock(T& value, int lanes) {
+  struct Slot {
+    uint32_t words[sizeof(T) / 4];
+  };
+  __shared__ Slot of_warp[kThreads / kWarp];
+  MergeInWarp(value, Min(lanes, kWarp));
+  if (lanes <= kWarp) return;
+  const int warp = threadIdx.x / kWarp, warps = lanes / kWarp;
+  if (threadIdx.x % kWarp == 0) of_warp[warp] = BitCast<Slot>(value);
+  __syncthreads();
+  if ((warp & (warps - 1)) != 0) return;
+  value = BitCast<T>(of_warp[warp + (threadIdx.x & (warps - 1))]);
+  MergeInWarp(value, warps);
+}
+
+}  // namespace jaxlp::cuda

@@ -1,0 +1,137 @@
+// A stable radix sort of a scatter's entries by row.
+//
+// A library sort would leave memory idle while it runs. This one zeroes the table meanwhile, and
+// takes only as many passes as the row count needs: two for up to 2^18 - 1 rows.
+#pragma once
+
+#include <initializer_list>
+#include <utility>
+
+#include "cc/cuda/launch.h"
+#include "cc/embedding/cuda_fill.h"
+
+namespace jaxlp::cuda {
+
+struct SortPass {
+  embedding::SortPlan plan;
+  int index;
+  embedding::Entry *from, *to;
+
+  __device__ uint32_t Begin() const { return blockIdx.x * plan.tile_length; }
+  __device__ uint32_t End(uint32_t count) const { return Min(Begin() + plan.tile_length, count); }
+};
+
+// Counts each tile's digits. The first pass also makes the entries and clears `touched`.
+static __global__ void __launch_bounds__(embedding::kSortThreads)
+    CountDigits(embedding::ScatterArgs args, SortPass pass, ZeroFill fill) {
+  using namespace embedding;
+  if (pass.index == 0) {
+    const int64_t threads = int64_t{gridDim.x} * kSortThreads;
+    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.lookup.rows; row += threads) {
+      args.touched[row] = 0;
+    }
+  }
+  if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
+
+  __shared__ int32_t counts[kDigits];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.lookup.count); i += kSortThreads) {
+    const int32_t position = i;
+    const Entry entry = pass.index == 0 ? Entry{args.lookup.Target(position), position} : pass.from[i];
+    if (pass.index == 0) pass.from[i] = entry;
+    atomicAdd(&counts[DigitOf(entry, pass.index)], 1);
+  }
+  __syncthreads();
+  args.digit_counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+}
+
+// Where this tile's first entry with digit `threadIdx.x` goes: after all entries with a smaller
+// digit, and after those with the same digit in earlier tiles.
+static __device__ int32_t FirstSlot(const int32_t* digit_counts, int tiles) {
+  int32_t total = 0, earlier = 0;
+#pragma unroll 16
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int32_t count = __ldg(digit_counts + tile * embedding::kDigits + threadIdx.x);
+    total += count;
+    earlier += tile < blockIdx.x ? count : 0;
+  }
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  int32_t through = total;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int32_t below = __shfl_up_sync(kWholeWarp, through, distance);
+    if (lane >= distance) through += below;
+  }
+  __shared__ int32_t of_warp[embedding::kSortThreads / kWarp];
+  if (lane == kWarp - 1) of_warp[warp] = through;
+  __syncthreads();
+  for (int other = 0; other < warp; ++other) through += of_warp[other];
+  return through - total + earlier;
+}
+
+// Moves each entry to its place by one digit. The first pass also sets `touched`.
+static __global__ void __launch_bounds__(embedding::kSortThreads)
+    PlaceEntries(embedding::ScatterArgs args, SortPass pass, ZeroFill fill) {
+  using namespace embedding;
+  if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
+
+  constexpr int kWarps = kSortThreads / kWarp;
+  __shared__ int32_t slots[kWarps][kDigits];  // First each warp's counts, then its first slots.
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const uint32_t end = pass.End(args.lookup.count);
+  int32_t next_slot = FirstSlot(args.digit_counts, pass.plan.tiles);
+
+  for (uint32_t round = pass.Begin(); round < end; round += kSortRound) {
+    const uint32_t first = round + warp * kWarp * kEntriesPerThread + lane;
+    Entry entries[kEntriesPerThread] = {};
+    int32_t ranks[kEntriesPerThread];  // Among the warp's entries with the same digit.
+#pragma unroll
+    for (int k = 0; k < kEntriesPerThread; ++k) {
+      if (first + k * kWarp < end) entries[k] = pass.from[first + k * kWarp];
+    }
+    for (int digit = lane; digit < kDigits; digit += kWarp) slots[warp][digit] = 0;
+    __syncwarp();
+    // Places past the end count as digit 0. They come last, so they displace nothing.
+#pragma unroll
+    for (int k = 0; k < kEntriesPerThread; ++k) {
+      const int digit = DigitOf(entries[k], pass.index);
+      const uint32_t peers = __match_any_sync(kWholeWarp, digit);
+      ranks[k] = slots[warp][digit] + __popc(peers & ((1u << lane) - 1));
+      __syncwarp();
+      if (peers >> lane == 1) slots[warp][digit] = ranks[k] + 1;
+      __syncwarp();
+    }
+    __syncthreads();
+#pragma unroll
+    for (int other = 0; other < kWarps; ++other) {
+      const int32_t count = slots[other][threadIdx.x];
+      slots[other][threadIdx.x] = next_slot;
+      next_slot += static_cast<uint32_t>(count);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kEntriesPerThread; ++k) {
+      if (first + k * kWarp >= end) continue;
+      pass.to[slots[warp][DigitOf(entries[k], pass.index)] + ranks[k]] = entries[k];
+      if (pass.index == 0 && entries[k].row < args.lookup.rows) args.touched[entries[k].row] = 1;
+    }
+    __syncwarp();
+  }
+}
+
+// Queues two launches a pass, and returns where the sorted entries will be.
+static const embedding::Entry* SortEntries(Queue& queue, const embedding::ScatterArgs& args, FillShares& shares) {
+  using namespace embedding;
+  SortPass pass = {PlanSort(args.lookup.count), 0, args.entries, args.entries + args.lookup.count};
+  for (; pass.index < args.SortPasses(); ++pass.index) {
+    for (const auto kernel : {CountDigits, PlaceEntries}) {
+      const ZeroFill fill = shares.Next(/*touched_known=*/pass.index > 0);
+      queue.Launch(kernel, pass.plan.tiles + fill.Blocks(kSortThreads), kSortThreads, args, pass, fill);
+    }
+    std::swap(pass.from, pass.to);
+  }
+  return pass.from;
+}
+
+}  // namespace jaxlp::cuda

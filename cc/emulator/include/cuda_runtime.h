@@ -1,0 +1,83 @@
+// Stands in for CUDA's header of this name, so that a host compiler builds the kernels unchanged.
+// The types, and the conversions of 16-bit floats, still come from the real toolkit.
+#pragma once
+
+#include <driver_types.h>
+#include <vector_types.h>
+
+#include <cstring>
+
+#include "cc/emulator/simt.h"
+
+#undef __global__
+#undef __device__
+#undef __shared__
+#undef __forceinline__
+#undef __launch_bounds__
+#define __global__
+#define __device__
+#define __shared__ static  // Blocks run one at a time, and each sees what the last one left.
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+inline const auto& threadIdx = jaxlp::emulator::position.thread;
+inline const auto& blockIdx = jaxlp::emulator::position.block;
+inline const auto& blockDim = jaxlp::emulator::position.threads;
+inline const auto& gridDim = jaxlp::emulator::position.blocks;
+
+inline int __syncthreads_count(bool vote, int line = __builtin_LINE()) {
+  return jaxlp::emulator::MeetBlock(vote, line);
+}
+inline void __syncthreads(int line = __builtin_LINE()) { __syncthreads_count(false, line); }
+inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
+  jaxlp::emulator::MeetWarp(mask, 0, line);
+}
+
+inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance, int line = __builtin_LINE()) {
+  return jaxlp::emulator::MeetWarp(mask, value, line)[(threadIdx.x ^ distance) % 32];
+}
+
+inline uint32_t __shfl_up_sync(unsigned mask, uint32_t value, unsigned distance, int line = __builtin_LINE()) {
+  const unsigned lane = threadIdx.x % 32;
+  return jaxlp::emulator::MeetWarp(mask, value, line)[lane < distance ? lane : lane - distance];
+}
+
+inline uint32_t __match_any_sync(unsigned mask, uint32_t value, int line = __builtin_LINE()) {
+  const uint32_t* values = jaxlp::emulator::MeetWarp(mask, value, line);
+  uint32_t peers = 0;
+  for (int lane = 0; lane < 32; ++lane) peers |= uint32_t{values[lane] == value} << lane;
+  return peers;
+}
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
+inline int32_t atomicAdd(int32_t* target, int32_t value) { return (*target += value) - value; }
+
+template <typename T>
+T __ldg(const T* from) {
+  jaxlp::emulator::CheckAlignment(from, sizeof(T));
+  T value;
+  memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
+void __stwb(T* to, T value) {
+  jaxlp::emulator::CheckAlignment(to, sizeof(T));
+  memcpy(to, &value, sizeof(T));
+}
+
+inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  memset(data, value, bytes);
+  return cudaSuccess;
+}
+
+template <typename... Params, typename... Args>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...), const Args&... args) {
+  const bool ran = jaxlp::emulator::RunGrid(config->gridDim.x, config->blockDim.x, [&] { kernel(args...); });
+  return ran ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorLaunchFailure ? jaxlp::emulator::LastFault() : "invalid configuration";
+}

@@ -1,0 +1,36 @@
+// Runs CUDA kernels on the CPU, for tests: a fiber for each thread of a block, switched at barriers
+// and warp collectives. It shows nothing about speed or about races between blocks that overlap.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace jaxlp::emulator {
+
+struct Position {
+  struct {
+    unsigned x;
+  } thread, block, threads, blocks;
+};
+
+// Of the thread that is running.
+extern Position position;
+
+// Runs the blocks, their warps and their lanes in a shuffled order, each warp as far ahead as the
+// barriers allow. The order is new in each launch and follows from JAXLP_EMULATOR_SEED. Returns
+// false after a fault.
+bool RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+const char* LastFault();
+
+// The rest is called by kernels. Threads that meet must all come from the same source line.
+
+// Waits for the block, and returns how many of its threads voted true.
+int MeetBlock(bool vote, int line);
+
+// Waits for the warp, and returns the values of its 32 lanes.
+const uint32_t* MeetWarp(unsigned mask, uint32_t value, int line);
+
+void CheckAlignment(const void* address, size_t bytes);
+
+}  // namespace jaxlp::emulator

@@ -1,0 +1,42 @@
+#include <cstdlib>
+
+#include "cc/cpu/kernels.h"
+#include "cc/ffi/module.h"
+
+namespace jaxlp::ffi {
+namespace {
+
+class XlaPool final : public cpu::Pool {
+ public:
+  explicit XlaPool(xla::ThreadPool& pool) : pool_(pool) {}
+  int64_t Threads() const override { return pool_.num_threads(); }
+  void Schedule(std::function<void()> task) override { pool_.Schedule(std::move(task)); }
+
+ private:
+  xla::ThreadPool& pool_;
+};
+
+struct CpuBackend {
+  using Context = xla::ThreadPool;
+  static inline cpu::Isa isa = cpu::Isa::kBaseline;  // Set once, on import.
+
+  template <typename Args>
+  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
+    XlaPool pool(threads);
+    cpu::Run(isa, pool, args);
+    return xla::Error::Success();
+  }
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  DefineModule(module, kTargets<CpuBackend>);
+  CpuBackend::isa = cpu::ChooseIsa(std::getenv("JAXLP_CPU_ISA"));
+  module.attr("variant") = cpu::NameOf(CpuBackend::isa);
+  pybind11::list supported;
+  for (const cpu::Isa isa : cpu::SupportedIsas()) supported.append(cpu::NameOf(isa));
+  module.attr("supported_variants") = supported;
+}
+
+}  // namespace jaxlp::ffi

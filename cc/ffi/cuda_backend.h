@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cc/cuda/kernels.h"
+#include "cc/ffi/handlers.h"
+
+namespace jaxlp::ffi {
+
+struct CudaBackend {
+  using Context = xla::PlatformStream<cudaStream_t>;
+
+  template <typename Args>
+  static xla::Error Run(cudaStream_t stream, const Args& args) {
+    cuda::Queue queue(stream);
+    cuda::Run(queue, args);
+    if (queue.error() == cudaSuccess) return xla::Error::Success();
+    return xla::Error::Internal(std::string("jaxlp: CUDA launch failed: ") + cudaGetErrorString(queue.error()));
+  }
+};
+
+}  // namespace jaxlp::ffi

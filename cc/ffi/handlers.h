@@ -1,0 +1,54 @@
+// The XLA handlers, written once for every back end.
+//
+// A `Backend` has the FFI `Context` that it runs on, and a function
+// `xla::Error Run(context, args)` for each kernel's arguments.
+#pragma once
+
+#include <array>
+#include <exception>
+
+#include "cc/ffi/decode.h"
+
+namespace jaxlp::ffi {
+
+template <typename Backend, auto kDecode>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  const auto run = [](auto context, xla::RemainingArgs inputs, xla::RemainingRets outputs,
+                      xla::Dictionary attributes) -> xla::Error {
+    // An exception that reached XLA would end the process.
+    try {
+      Operands call(inputs, outputs);
+      const auto args = kDecode(call, attributes);
+      call.RequireAllTaken();
+      return Backend::Run(context, args);
+    } catch (const std::invalid_argument& error) {
+      return xla::Error::InvalidArgument(std::string("jaxlp: ") + error.what());
+    } catch (const std::exception& error) {
+      return xla::Error::Internal(std::string("jaxlp: ") + error.what());
+    }
+  };
+  static const auto* handler = xla::Ffi::Bind()
+                                   .Ctx<typename Backend::Context>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(run, {xla::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+struct Target {
+  const char* name;
+  XLA_FFI_Handler* handler;
+};
+
+template <typename Backend>
+inline constexpr std::array kTargets = {
+    Target{"jaxlp_cross_entropy_statistics", Handle<Backend, DecodeStatistics>},
+    Target{"jaxlp_cross_entropy_tangent", Handle<Backend, DecodeTangent>},
+    Target{"jaxlp_cross_entropy_gradient", Handle<Backend, DecodeGradient>},
+    Target{"jaxlp_gather", Handle<Backend, DecodeGather>},
+    Target{"jaxlp_scatter_sum", Handle<Backend, DecodeScatter>},
+};
+
+}  // namespace jaxlp::ffi

@@ -1,0 +1,22 @@
+// What every back end's Python module holds.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "cc/ffi/handlers.h"
+
+namespace jaxlp::ffi {
+
+template <typename Targets>
+void DefineModule(pybind11::module_& module, const Targets& targets) {
+  pybind11::dict handlers;
+  for (const Target& target : targets) {
+    handlers[target.name] = pybind11::capsule(reinterpret_cast<void*>(target.handler));
+  }
+  module.attr("handlers") = handlers;
+  module.attr("built_with_jaxlib") = JAXLP_JAXLIB_VERSION;
+  module.attr("row_scratch_bytes") = cross_entropy::kScratchBytes;
+  module.attr("sort_counters") = embedding::kMaxSortTiles * embedding::kDigits;
+}
+
+}  // namespace jaxlp::ffi

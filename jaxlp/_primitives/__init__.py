@@ -1,0 +1,1 @@
+"""The kernels as JAX primitives, with their differentiation and batching rules."""

@@ -1,0 +1,41 @@
+"""Loads the compiled kernels and registers them with XLA."""
+
+import importlib
+import importlib.util
+import re
+from types import ModuleType
+
+import jax
+import jaxlib.version
+
+REBUILD_WITH_CUDA = "JAXLP_CUDA=pypi pip install --force-reinstall --no-deps --no-cache-dir ."
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _load(name: str, platform: str) -> ModuleType:
+    module = importlib.import_module(name)
+    # XLA would otherwise fail at the first operation, with a message that does not name jaxlp.
+    built, installed = module.built_with_jaxlib, jaxlib.version.__version__
+    if _release(built) > _release(installed):
+        raise ImportError(
+            f"jaxlp was built with jaxlib {built} and cannot run on the older {installed}. "
+            "Reinstall jaxlp, or upgrade jaxlib."
+        )
+    for target, handler in module.handlers.items():
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    return module
+
+
+cpu = _load("jaxlp._cpu", "cpu")
+cuda = _load("jaxlp._cuda", "CUDA") if importlib.util.find_spec("jaxlp._cuda") else None
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """Returns the `disabled_checks` that `jax.export.export` needs for a function that uses jaxlp.
+
+    The process that runs the exported function must import jaxlp.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in cpu.handlers]
