@@ -45,7 +45,7 @@ template <typename To, typename From>
 JAXLP_INLINE To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
 

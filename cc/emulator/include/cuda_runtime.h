@@ -2,7 +2,7 @@
 // The types, and the conversions of 16-bit floats, still come from the real toolkit.
 #pragma once
 
-#include <driver_types.h>
+#include <cuda_runtime_api.h>
 #include <vector_types.h>
 
 #include <cstring>
