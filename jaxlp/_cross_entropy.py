@@ -124,7 +124,9 @@ def _row_options(
     num_classes = _arguments.integer("num_classes", num_classes)
     limit = _arguments.MAX_COUNT if jax.export.is_symbolic_dim(width) else width
     if num_classes is not None and not 0 <= num_classes <= limit:
-        raise ValueError(f"num_classes must be in [1, {width}], the logits' width; got {num_classes}")
+        raise ValueError(
+            f"num_classes must be in [1, {width}], the logits' width; got {num_classes}"
+        )
     scale = _arguments.number("logit_scale", logit_scale)
     if softcap is not None:
         softcap = _arguments.number("softcap", softcap)
@@ -144,7 +146,9 @@ def _token_weights(value: Any, shape: tuple[Any, ...]) -> Array:
     weights = _real_array("weights", value)
     pairs = zip(reversed(weights.shape), reversed(shape), strict=False)
     if weights.ndim > len(shape) or any(size not in (1, needed) for size, needed in pairs):
-        raise ValueError(f"weights must broadcast to the labels' shape {shape}; got {weights.shape}")
+        raise ValueError(
+            f"weights must broadcast to the labels' shape {shape}; got {weights.shape}"
+        )
     return weights
 
 

@@ -26,7 +26,8 @@ auto WithType(DType dtype, Visitor visit) {
 
 template <typename Visitor>
 auto WithTypes(DType first, DType second, Visitor visit) {
-  return WithType(first, [&](auto a) { return WithType(second, [&](auto b) { return visit(a, b); }); });
+  return WithType(first,
+                  [&](auto a) { return WithType(second, [&](auto b) { return visit(a, b); }); });
 }
 
 }  // namespace jaxlp

@@ -21,7 +21,8 @@ JAXLP_INLINE Halves Truncate(Words words) {
 #if JAXLP_ISA == JAXLP_AVX512
   return Halves(_mm512_cvtepi32_epi16(__m512i(words)));
 #elif JAXLP_ISA == JAXLP_AVX2
-  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1)));
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)),
+                                 _mm256_extracti128_si256(__m256i(words), 1)));
 #else
   return __builtin_convertvector(words, Halves);
 #endif
@@ -38,7 +39,8 @@ JAXLP_INLINE Vec Widen(F16, Halves stored) {
 #else
   const Words bits = ZeroExtend(stored);
   const Ints magnitude = Ints(bits & 0x7fff);
-  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
+  const Ints normal =
+      (magnitude << 13) + (magnitude >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Vec) * 0x1p-24f);
   return Vec(Words(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 #endif

@@ -36,7 +36,8 @@ Isa ChooseIsa(const char* name) {
     if (std::string(name) == NameOf(isa)) return isa;
     choices += std::string(choices.empty() ? "" : ", ") + NameOf(isa);
   }
-  throw std::invalid_argument("JAXLP_CPU_ISA is '" + std::string(name) + "'; on this CPU it must be one of: " + choices);
+  throw std::invalid_argument("JAXLP_CPU_ISA is '" + std::string(name) +
+                              "'; on this CPU it must be one of: " + choices);
 }
 
 }  // namespace jaxlp::cpu

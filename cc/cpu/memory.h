@@ -17,14 +17,16 @@ JAXLP_INLINE void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] 
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage,
+                  end = (address + bytes) & -kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
 // The address need not be valid.
 JAXLP_INLINE void Prefetch(const void* data, int64_t bytes_ahead = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes_ahead));
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes_ahead));
 }
 
 JAXLP_INLINE void PrefetchSpan(const void* data, int64_t bytes) {

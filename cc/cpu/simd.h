@@ -53,7 +53,8 @@ struct Arithmetic {
     const Vec t = x * kLog2E;
 #if JAXLP_ISA == JAXLP_AVX512
     const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    return _mm512_scalef_ps(Fma(fraction, Exp2Secant<Arithmetic>(fraction), Splat(1)), t - fraction);
+    return _mm512_scalef_ps(Fma(fraction, Exp2Secant<Arithmetic>(fraction), Splat(1)),
+                            t - fraction);
 #else
     return Exp2Parts<Arithmetic>(t).Value();
 #endif

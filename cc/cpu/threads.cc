@@ -66,7 +66,8 @@ struct Loop {
 // The caller works too, and waits only for tasks that are already running. Waiting for queued ones
 // would deadlock when every thread of the pool is itself inside a kernel. A helper that starts late
 // finds nothing left, and touches only the shared `Loop`.
-void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function, const void* closure) {
+void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function,
+                 const void* closure) {
   const int64_t min_task = CeilDiv(kMinTaskBytes, Max<int64_t>(item_bytes, 1));
   const int64_t workers = Max<int64_t>(Min(pool.Threads(), count / min_task), 1);
   const std::shared_ptr<Loop> loop(new Loop{count, min_task, workers, function, closure});

@@ -17,7 +17,8 @@ class Pool {
 };
 
 using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end);
-void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function, const void* closure);
+void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function,
+                 const void* closure);
 
 // Calls `body(begin, end)` on ranges that cover [0, count), and returns when all are done. An item
 // costs about as much as moving `item_bytes`. The ranges depend on the number of threads, so no

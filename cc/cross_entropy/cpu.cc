@@ -35,9 +35,12 @@ struct Segments {
         count(Max<int64_t>(CeilDiv(columns, length), 1)) {}
 
   Span At(const Rows& rows, int64_t row, int64_t segment) const {
-    return {static_cast<int32_t>(row), rows.labels[row], segment * length, Min((segment + 1) * length, columns)};
+    return {static_cast<int32_t>(row), rows.labels[row], segment * length,
+            Min((segment + 1) * length, columns)};
   }
-  int64_t Cost(const Rows& rows) const { return Min(length, columns) * SizeOf(rows.dtype) + kRowOverhead; }
+  int64_t Cost(const Rows& rows) const {
+    return Min(length, columns) * SizeOf(rows.dtype) + kRowOverhead;
+  }
 };
 
 template <typename Count>
@@ -47,7 +50,8 @@ JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t column, Count count) {
 
 // Two passes over a block in L1: its maximum, then one exponential for each element.
 template <typename T, typename Shape>
-JAXLP_INLINE void AddBlock(const StatisticsArgs& args, Shape shape, Span block, PartialStatistics<M>& partial) {
+JAXLP_INLINE void AddBlock(const StatisticsArgs& args, Shape shape, Span block,
+                           PartialStatistics<M>& partial) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(block.row) + block.begin;
   const int length = block.end - block.begin;
@@ -95,7 +99,8 @@ JAXLP_INLINE void AddBlock(const StatisticsArgs& args, Shape shape, Span block, 
 }
 
 template <typename T, typename Shape>
-JAXLP_INLINE void AddBlock(const TangentArgs& args, Shape shape, Span block, PartialTangent& partial) {
+JAXLP_INLINE void AddBlock(const TangentArgs& args, Shape shape, Span block,
+                           PartialTangent& partial) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(block.row);
   const T* tangent = static_cast<const T*>(args.tangent) + rows.Offset(block.row);
@@ -144,13 +149,16 @@ void ReduceRows(Pool& pool, const Args& args, Shape shape) {
 
   const int64_t items = rows.count * segments.count;
   if (segments.count == 1 || items > kMaxPartials) {
-    return ParallelFor(pool, rows.count, segments.Cost(rows) * segments.count, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) finish_row(row, [&](int64_t s) { return scan(row, s); });
-    });
+    return ParallelFor(pool, rows.count, segments.Cost(rows) * segments.count,
+                       [&](int64_t begin, int64_t end) {
+                         for (int64_t row = begin; row < end; ++row)
+                           finish_row(row, [&](int64_t s) { return scan(row, s); });
+                       });
   }
   Partial* partials = static_cast<Partial*>(args.scratch);
   ParallelFor(pool, items, segments.Cost(rows), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) partials[i] = scan(i / segments.count, i % segments.count);
+    for (int64_t i = begin; i < end; ++i)
+      partials[i] = scan(i / segments.count, i % segments.count);
   });
   ParallelFor(pool, rows.count, segments.count * sizeof(Partial), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
@@ -170,7 +178,8 @@ JAXLP_INLINE void WriteGradient(const GradientArgs& args, Shape shape, Span span
   const Vec per_label = M::Splat(args.cotangents.label_logit[span.row]);
   const Vec per_weight = M::Splat(-args.cotangents.gap[span.row]);
   const bool smoothing = rows.smoothing;
-  const int64_t live = span.label == kSkipRow ? span.begin : Max(span.begin, Min<int64_t>(span.end, rows.classes));
+  const int64_t live =
+      span.label == kSkipRow ? span.begin : Max(span.begin, Min<int64_t>(span.end, rows.classes));
 
   ForEachVector(span.begin, live, [&](int64_t column, auto count) {
     Prefetch(logits + column, kPrefetchBytes);
@@ -187,7 +196,9 @@ JAXLP_INLINE void WriteGradient(const GradientArgs& args, Shape shape, Span span
 
 template <typename Partial, typename Args>
 void Reduce(Pool& pool, const Args& args) {
-  WithTypeAndShaper<M>(args.rows, [&](auto type, auto shape) { ReduceRows<decltype(type), Partial>(pool, args, shape); });
+  WithTypeAndShaper<M>(args.rows, [&](auto type, auto shape) {
+    ReduceRows<decltype(type), Partial>(pool, args, shape);
+  });
 }
 
 }  // namespace
@@ -208,13 +219,14 @@ void Run(Pool& pool, const GradientArgs& args) {
   const Segments segments(rows.width);
   AdviseHugePages(args.gradient, rows.Offset(rows.count) * SizeOf(rows.dtype));
   WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
-    ParallelFor(pool, rows.count * segments.count, segments.Cost(rows), [&](int64_t begin, int64_t end) {
-      int64_t row = begin / segments.count, segment = begin % segments.count;
-      for (int64_t i = begin; i < end; ++i) {
-        WriteGradient<decltype(type)>(args, shape, segments.At(rows, row, segment));
-        if (++segment == segments.count) segment = 0, ++row;
-      }
-    });
+    ParallelFor(pool, rows.count * segments.count, segments.Cost(rows),
+                [&](int64_t begin, int64_t end) {
+                  int64_t row = begin / segments.count, segment = begin % segments.count;
+                  for (int64_t i = begin; i < end; ++i) {
+                    WriteGradient<decltype(type)>(args, shape, segments.At(rows, row, segment));
+                    if (++segment == segments.count) segment = 0, ++row;
+                  }
+                });
   });
 }
 

@@ -51,7 +51,8 @@ __device__ __forceinline__ void AtLabel(int32_t label, uint32_t column, Visitor 
 }
 
 template <typename T, typename Shape>
-__device__ PartialStatistics<M> Scan(const StatisticsArgs& args, Shape shape, const Seat& seat, int32_t label) {
+__device__ PartialStatistics<M> Scan(const StatisticsArgs& args, Shape shape, const Seat& seat,
+                                     int32_t label) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(seat.row);
   const float* weights = rows.Weights(seat.row);
@@ -103,7 +104,8 @@ struct Dual {
 };
 
 template <typename T, typename Shape>
-__device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat& seat, int32_t label) {
+__device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat& seat,
+                               int32_t label) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(seat.row);
   const T* tangent = static_cast<const T*>(args.tangent) + rows.Offset(seat.row);
@@ -127,7 +129,8 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
         }
         if (rows.smoothing) {
 #pragma unroll
-          for (int i = 0; i < N; ++i) partial.gap = fmaf(-WeightOf(weights, column + i), dz[i], partial.gap);
+          for (int i = 0; i < N; ++i)
+            partial.gap = fmaf(-WeightOf(weights, column + i), dz[i], partial.gap);
         }
         AtLabel<N>(label, column, [&](int i) {
           args.sums.label_logit[seat.row] = dz[i];
@@ -167,7 +170,8 @@ __global__ void __launch_bounds__(kWarp) MergeSplits(Args args, int32_t splits) 
 }
 
 template <typename T, typename Shape>
-__global__ void __launch_bounds__(kThreads, MINB) WriteGradient(GradientArgs args, Shape shape, RowPlan plan) {
+__global__ void __launch_bounds__(kThreads, MINB)
+    WriteGradient(GradientArgs args, Shape shape, RowPlan plan) {
   const Rows& rows = args.rows;
   const Seat seat(plan);
   if (seat.row >= static_cast<uint32_t>(rows.count)) return;
@@ -215,9 +219,11 @@ void Reduce(Queue& queue, const Args& args) {
   const Rows& rows = args.rows;
   const RowPlan plan = PlanReduction(rows.count, int64_t{rows.classes} * SizeOf(rows.dtype));
   WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
-    queue.Launch(ReduceRows<decltype(type), Partial, Args, decltype(shape)>, plan.blocks, kThreads, args, shape, plan);
+    queue.Launch(ReduceRows<decltype(type), Partial, Args, decltype(shape)>, plan.blocks, kThreads,
+                 args, shape, plan);
   });
-  if (plan.splits > 1) queue.Launch(MergeSplits<Partial, Args>, rows.count, kWarp, args, plan.splits);
+  if (plan.splits > 1)
+    queue.Launch(MergeSplits<Partial, Args>, rows.count, kWarp, args, plan.splits);
 }
 
 }  // namespace
@@ -230,7 +236,8 @@ void Run(Queue& queue, const GradientArgs& args) {
   const Rows& rows = args.rows;
   const RowPlan plan = PlanGradient(rows.count, int64_t{rows.width} * SizeOf(rows.dtype));
   WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
-    queue.Launch(WriteGradient<decltype(type), decltype(shape)>, plan.blocks, kThreads, args, shape, plan);
+    queue.Launch(WriteGradient<decltype(type), decltype(shape)>, plan.blocks, kThreads, args, shape,
+                 plan);
   });
 }
 

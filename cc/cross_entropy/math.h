@@ -25,7 +25,8 @@ class Shaper {
     if constexpr (kShaping == Shaping::kNone) {
       return {x, masked ? Real{} : M::Splat(1)};
     } else {
-      const Logit logit = kShaping == Shaping::kCapped ? Cap(x) : Logit{x * scale_, M::Splat(scale_)};
+      const Logit logit =
+          kShaping == Shaping::kCapped ? Cap(x) : Logit{x * scale_, M::Splat(scale_)};
       return {masked ? x : logit.z, masked ? Real{} : logit.slope};
     }
   }

@@ -17,12 +17,14 @@ struct RowPlan {
 constexpr RowPlan PlanTeams(int64_t rows, int64_t team) {
   const int lanes_log2 = BitWidth(Min<int64_t>(Max<int64_t>(team, 1), cuda::kThreads) - 1);
   const int64_t splits = Max<int64_t>(CeilDiv(team, cuda::kThreads), 1);
-  return {lanes_log2, static_cast<int32_t>(splits), CeilDiv(rows << lanes_log2, cuda::kThreads) * splits};
+  return {lanes_log2, static_cast<int32_t>(splits),
+          CeilDiv(rows << lanes_log2, cuda::kThreads) * splits};
 }
 
 // The gradient has nothing to merge, so each thread makes one round of loads.
 constexpr RowPlan PlanGradient(int64_t rows, int64_t row_bytes) {
-  return PlanTeams(rows, CeilDiv(row_bytes, cuda::kPackBytes * TUNE(GRAD_PACKS, cuda::kLoadsInFlight)));
+  return PlanTeams(rows,
+                   CeilDiv(row_bytes, cuda::kPackBytes * TUNE(GRAD_PACKS, cuda::kLoadsInFlight)));
 }
 
 // A reduction pays to merge its threads, so it takes small teams as long as they fill the device.

@@ -62,7 +62,8 @@ struct Pack {
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        ST(reinterpret_cast<uint4*>(to) + i / 4, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+        ST(reinterpret_cast<uint4*>(to) + i / 4,
+           uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
       }
     }
   }

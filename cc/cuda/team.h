@@ -17,7 +17,8 @@ using Count = std::integral_constant<int, N>;
 // `use(load(Count<N>, i), i)` covers N elements from i on: a pack in the aligned body of the span,
 // and one element before and after it. kInFlight loads start before the first use.
 template <typename T, int kInFlight, typename Load, typename Use>
-__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t length, Load load, Use use) {
+__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t length, Load load,
+                                     Use use) {
   constexpr int N = kPackSize<T>;
   // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
 #ifndef ALIGN

@@ -71,10 +71,14 @@ struct ScatterArgs {
   float* partials;        // [max_slices, 2, width]
   int32_t max_slices;
 
-  JAXLP_INLINE int32_t SliceLength() const { return Max<int64_t>(CeilDiv(lookup.count, max_slices), 1); }
+  JAXLP_INLINE int32_t SliceLength() const {
+    return Max<int64_t>(CeilDiv(lookup.count, max_slices), 1);
+  }
   JAXLP_INLINE int SortPasses() const { return CeilDiv(BitWidth(lookup.rows), kDigitBits); }
 };
 
-JAXLP_INLINE int DigitOf(Entry entry, int pass) { return (entry.row >> (pass * kDigitBits)) & (kDigits - 1); }
+JAXLP_INLINE int DigitOf(Entry entry, int pass) {
+  return (entry.row >> (pass * kDigitBits)) & (kDigits - 1);
+}
 
 }  // namespace jaxlp::embedding

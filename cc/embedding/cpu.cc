@@ -21,7 +21,8 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
   const In* table = static_cast<const In*>(args.table);
   for (int64_t position = begin; position < end; ++position) {
     const int32_t ahead = lookup.Source(Min(position + kRowsAhead, end - 1), args.linear);
-    if (ahead >= 0) PrefetchSpan(table + ahead * width, Min<int64_t>(width * sizeof(In), kPrefetchBytes));
+    if (ahead >= 0)
+      PrefetchSpan(table + ahead * width, Min<int64_t>(width * sizeof(In), kPrefetchBytes));
 
     Out* to = static_cast<Out*>(args.out) + position * width;
     const int32_t source = lookup.Source(position, args.linear);
@@ -31,7 +32,8 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
     } else if (const In* from = table + source * width; std::is_same_v<In, Out>) {
       memcpy(to, from, width * sizeof(In));
     } else {
-      ForEachVector(0, width, [&](int64_t i, auto count) { Store(to + i, Load(from + i, count), count); });
+      ForEachVector(0, width,
+                    [&](int64_t i, auto count) { Store(to + i, Load(from + i, count), count); });
     }
   }
 }
@@ -39,7 +41,8 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
 // A stable radix sort by row. Tiles are counted and placed in parallel.
 const Entry* SortEntries(Pool& pool, const ScatterArgs& args) {
   const int64_t count = args.lookup.count;
-  const int64_t length = Max<int64_t>(CeilDiv(count, kMaxSortTiles), 32768), tiles = CeilDiv(count, length);
+  const int64_t length = Max<int64_t>(CeilDiv(count, kMaxSortTiles), 32768),
+                tiles = CeilDiv(count, length);
   Entry *from = args.entries, *to = from + count;
   const auto for_each_tile = [&](auto visit) {
     ParallelFor(pool, tiles, length * sizeof(Entry), [&](int64_t begin, int64_t end) {
@@ -89,17 +92,23 @@ template <typename In, typename Out>
 class Scatter {
  public:
   Scatter(const ScatterArgs& args, const Entry* entries)
-      : args_(args), entries_(entries), count_(args.lookup.count), width_(args.lookup.width), slice_length_(args.SliceLength()) {}
+      : args_(args),
+        entries_(entries),
+        count_(args.lookup.count),
+        width_(args.lookup.width),
+        slice_length_(args.SliceLength()) {}
 
   void Run(Pool& pool) const {
-    ParallelFor(pool, count_ / slice_length_, slice_length_ * width_ * sizeof(In), [&](int64_t begin, int64_t end) {
-      for (int64_t slice = begin; slice < end; ++slice) {
-        const int64_t first = slice * slice_length_, last = first + slice_length_ - 1;
-        if (entries_[first].row == entries_[last].row && entries_[first].row < args_.lookup.rows) {
-          SumRun(first, last + 1, /*use_partials=*/false, Partial(slice));
-        }
-      }
-    });
+    ParallelFor(pool, count_ / slice_length_, slice_length_ * width_ * sizeof(In),
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t slice = begin; slice < end; ++slice) {
+                    const int64_t first = slice * slice_length_, last = first + slice_length_ - 1;
+                    if (entries_[first].row == entries_[last].row &&
+                        entries_[first].row < args_.lookup.rows) {
+                      SumRun(first, last + 1, /*use_partials=*/false, Partial(slice));
+                    }
+                  }
+                });
     // The work is a list of all rows, each followed by its entries.
     const int64_t rows = args_.lookup.rows;
     const auto row_at = [&](int64_t item) {
@@ -117,7 +126,9 @@ class Scatter {
     return Bisect(0, count_, [&](int64_t i) { return entries_[i].row >= row; });
   }
   float* Partial(int64_t slice) const { return args_.partials + slice * width_; }
-  const In* Update(int64_t i) const { return static_cast<const In*>(args_.updates) + entries_[i].position * width_; }
+  const In* Update(int64_t i) const {
+    return static_cast<const In*>(args_.updates) + entries_[i].position * width_;
+  }
 
   void WriteRows(int64_t row, int64_t end_row) const {
     Out* table = static_cast<Out*>(args_.table);
@@ -151,7 +162,8 @@ class Scatter {
         }
         i += whole_slice ? slice_length_ : 1;
       }
-      ForEachVector(0, length, [&](int64_t i, auto count) { Store(to + column + i, Load(sum + i), count); });
+      ForEachVector(0, length,
+                    [&](int64_t i, auto count) { Store(to + column + i, Load(sum + i), count); });
     }
   }
 
@@ -168,19 +180,22 @@ void Run(Pool& pool, const GatherArgs& args) {
   if (row_bytes == 0) return;
   AdviseHugePages(args.out, args.lookup.count * row_bytes);
   WithTypes(args.table_dtype, args.out_dtype, [&](auto in, auto out) {
-    ParallelFor(pool, args.lookup.count, row_bytes + kRowOverhead,
-                [&](int64_t begin, int64_t end) { GatherRows<decltype(in), decltype(out)>(args, begin, end); });
+    ParallelFor(pool, args.lookup.count, row_bytes + kRowOverhead, [&](int64_t begin, int64_t end) {
+      GatherRows<decltype(in), decltype(out)>(args, begin, end);
+    });
   });
 }
 
 template <Isa>
 void Run(Pool& pool, const ScatterArgs& args) {
-  const int64_t table_bytes = int64_t{args.lookup.rows} * args.lookup.width * SizeOf(args.table_dtype);
+  const int64_t table_bytes =
+      int64_t{args.lookup.rows} * args.lookup.width * SizeOf(args.table_dtype);
   if (table_bytes == 0) return;
   AdviseHugePages(args.table, table_bytes);
   const Entry* entries = SortEntries(pool, args);
-  WithTypes(args.updates_dtype, args.table_dtype,
-            [&](auto in, auto out) { Scatter<decltype(in), decltype(out)>(args, entries).Run(pool); });
+  WithTypes(args.updates_dtype, args.table_dtype, [&](auto in, auto out) {
+    Scatter<decltype(in), decltype(out)>(args, entries).Run(pool);
+  });
 }
 
 template void Run<kIsa>(Pool&, const GatherArgs&);

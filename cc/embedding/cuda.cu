@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kThreads) GatherRows(GatherArgs args) {
   }
 #pragma unroll
   for (int k = 0; k < kPacksPerThread; ++k) {
-    if (tile[k].row < count) packs[k].template Cast<Out>().Store(static_cast<Out*>(args.out) + tile[k].index * N);
+    if (tile[k].row < count)
+      packs[k].template Cast<Out>().Store(static_cast<Out*>(args.out) + tile[k].index * N);
   }
 }
 
@@ -62,7 +63,8 @@ __device__ float* PartialSum(const ScatterArgs& args, int64_t slice, int slot, u
 }
 
 template <typename Out, int N>
-__device__ void WriteRow(const ScatterArgs& args, int64_t row, uint32_t column, const Floats<N>& sum) {
+__device__ void WriteRow(const ScatterArgs& args, int64_t row, uint32_t column,
+                         const Floats<N>& sum) {
   Pack<Out, N>::Round(sum).Store(static_cast<Out*>(args.table) + row * args.lookup.width + column);
 }
 
@@ -72,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, SMINB)
     SumSlices(ScatterArgs args, const Entry* __restrict__ entries, SumPlan plan, ZeroFill fill) {
   if (blockIdx.x >= plan.sum_blocks) return fill.Run(blockIdx.x - plan.sum_blocks);
   const Lookup& lookup = args.lookup;
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, packs_per_row = lookup.width / N;
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                packs_per_row = lookup.width / N;
   const int64_t index = thread / packs_per_row;
   if (index >= plan.slices) return;
   const uint32_t column = (thread - index * packs_per_row) * N;
@@ -143,7 +146,8 @@ __global__ void __launch_bounds__(kThreads)
   sums[threadIdx.x] = sum;
   __syncthreads();
   if (way != 0 || !in_row) return;
-  for (uint32_t other = 1; other < Min(ways, end - index); ++other) Add(sum, sums[other * lanes + threadIdx.x]);
+  for (uint32_t other = 1; other < Min(ways, end - index); ++other)
+    Add(sum, sums[other * lanes + threadIdx.x]);
   WriteRow<Out>(args, row, column, sum);
 }
 
@@ -162,11 +166,12 @@ void WithTypesAndPackSize(DType in, DType out, int32_t width, Visitor visit) {
 
 void Run(Queue& queue, const GatherArgs& args) {
   const Lookup& lookup = args.lookup;
-  WithTypesAndPackSize(args.table_dtype, args.out_dtype, lookup.width, [&](auto in, auto out, auto n) {
-    constexpr int N = decltype(n)::value;
-    const int64_t blocks = BlocksForPacks(int64_t{lookup.count} * (lookup.width / N), kThreads);
-    queue.Launch(GatherRows<decltype(in), decltype(out), N>, blocks, kThreads, args);
-  });
+  WithTypesAndPackSize(
+      args.table_dtype, args.out_dtype, lookup.width, [&](auto in, auto out, auto n) {
+        constexpr int N = decltype(n)::value;
+        const int64_t blocks = BlocksForPacks(int64_t{lookup.count} * (lookup.width / N), kThreads);
+        queue.Launch(GatherRows<decltype(in), decltype(out), N>, blocks, kThreads, args);
+      });
 }
 
 void Run(Queue& queue, const ScatterArgs& args) {
@@ -179,14 +184,16 @@ void Run(Queue& queue, const ScatterArgs& args) {
   const Entry* entries = SortEntries(queue, args, shares);
   const ZeroFill merge_fill = shares.Next(/*touched_known=*/true), sum_fill = shares.Remainder();
 
-  WithTypesAndPackSize(args.updates_dtype, args.table_dtype, lookup.width, [&](auto in, auto out, auto n) {
-    constexpr int N = decltype(n)::value;
-    const SumPlan plan = PlanSum(lookup.count, args.SliceLength(), lookup.width / N);
-    queue.Launch(SumSlices<decltype(in), decltype(out), N>, plan.sum_blocks + sum_fill.Blocks(kThreads),
-                 kThreads, args, entries, plan, sum_fill);
-    queue.Launch(MergeSlices<decltype(out), N>, plan.merge_blocks + merge_fill.Blocks(kThreads), kThreads,
-                 args, entries, plan, merge_fill);
-  });
+  WithTypesAndPackSize(
+      args.updates_dtype, args.table_dtype, lookup.width, [&](auto in, auto out, auto n) {
+        constexpr int N = decltype(n)::value;
+        const SumPlan plan = PlanSum(lookup.count, args.SliceLength(), lookup.width / N);
+        queue.Launch(SumSlices<decltype(in), decltype(out), N>,
+                     plan.sum_blocks + sum_fill.Blocks(kThreads), kThreads, args, entries, plan,
+                     sum_fill);
+        queue.Launch(MergeSlices<decltype(out), N>, plan.merge_blocks + merge_fill.Blocks(kThreads),
+                     kThreads, args, entries, plan, merge_fill);
+      });
 }
 
 }  // namespace jaxlp::cuda

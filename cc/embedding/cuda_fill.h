@@ -38,7 +38,9 @@ struct ZeroFill {
   const uint8_t* touched;  // Rows to leave alone, or null while they are not yet known.
   uint32_t rows, packs_per_row;
 
-  int64_t Blocks(int threads) const { return embedding::BlocksForPacks(int64_t{rows} * packs_per_row, threads); }
+  int64_t Blocks(int threads) const {
+    return embedding::BlocksForPacks(int64_t{rows} * packs_per_row, threads);
+  }
 
   __device__ void Run(uint32_t block) const {
     const FlatTile tile(block, packs_per_row);
@@ -75,7 +77,8 @@ class FillShares {
     const int64_t first = taken_;
     taken_ += rows;
     return {static_cast<uint4*>(args_.table) + first * packs_per_row,
-            touched_known ? args_.touched + first : nullptr, static_cast<uint32_t>(rows), packs_per_row};
+            touched_known ? args_.touched + first : nullptr, static_cast<uint32_t>(rows),
+            packs_per_row};
   }
 
   const embedding::ScatterArgs& args_;

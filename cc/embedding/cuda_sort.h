@@ -27,7 +27,8 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
   using namespace embedding;
   if (pass.index == 0) {
     const int64_t threads = int64_t{gridDim.x} * kSortThreads;
-    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.lookup.rows; row += threads) {
+    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.lookup.rows;
+         row += threads) {
       args.touched[row] = 0;
     }
   }
@@ -36,9 +37,11 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
   __shared__ int32_t counts[kDigits];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.lookup.count); i += kSortThreads) {
+  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.lookup.count);
+       i += kSortThreads) {
     const int32_t position = i;
-    const Entry entry = pass.index == 0 ? Entry{args.lookup.Target(position), position} : pass.from[i];
+    const Entry entry =
+        pass.index == 0 ? Entry{args.lookup.Target(position), position} : pass.from[i];
     if (pass.index == 0) pass.from[i] = entry;
     atomicAdd(&counts[DigitOf(entry, pass.index)], 1);
   }
@@ -121,13 +124,15 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
 }
 
 // Queues two launches a pass, and returns where the sorted entries will be.
-static const embedding::Entry* SortEntries(Queue& queue, const embedding::ScatterArgs& args, FillShares& shares) {
+static const embedding::Entry* SortEntries(Queue& queue, const embedding::ScatterArgs& args,
+                                           FillShares& shares) {
   using namespace embedding;
   SortPass pass = {PlanSort(args.lookup.count), 0, args.entries, args.entries + args.lookup.count};
   for (; pass.index < args.SortPasses(); ++pass.index) {
     for (const auto kernel : {CountDigits, PlaceEntries}) {
       const ZeroFill fill = shares.Next(/*touched_known=*/pass.index > 0);
-      queue.Launch(kernel, pass.plan.tiles + fill.Blocks(kSortThreads), kSortThreads, args, pass, fill);
+      queue.Launch(kernel, pass.plan.tiles + fill.Blocks(kSortThreads), kSortThreads, args, pass,
+                   fill);
     }
     std::swap(pass.from, pass.to);
   }

@@ -9,7 +9,9 @@ namespace jaxlp::embedding {
 // A block of the gather, or of the zero fill, covers this many packs a thread.
 inline constexpr int kPacksPerThread = cuda::kLoadsInFlight;
 
-constexpr int64_t BlocksForPacks(int64_t packs, int threads) { return CeilDiv(packs, threads * kPacksPerThread); }
+constexpr int64_t BlocksForPacks(int64_t packs, int threads) {
+  return CeilDiv(packs, threads * kPacksPerThread);
+}
 
 // A block of the sort has a thread for each digit, and takes its tile a round at a time.
 inline constexpr int kSortThreads = kDigits;
@@ -38,8 +40,12 @@ constexpr SumPlan PlanSum(int64_t count, int32_t slice_length, int64_t packs_per
   const int64_t slices = CeilDiv(count, slice_length);
   const int32_t lanes = 1 << BitWidth(Min<int64_t>(packs_per_row, cuda::kWarp) - 1);
   const int64_t chunks = CeilDiv(packs_per_row, lanes);
-  return {static_cast<int32_t>(slices), slice_length, CeilDiv(slices * packs_per_row, cuda::kThreads),
-          lanes, static_cast<int32_t>(chunks), (slices - 1) * chunks};
+  return {static_cast<int32_t>(slices),
+          slice_length,
+          CeilDiv(slices * packs_per_row, cuda::kThreads),
+          lanes,
+          static_cast<int32_t>(chunks),
+          (slices - 1) * chunks};
 }
 
 // Sorting and merging wait on latency and leave memory idle, so each such launch also zeroes a

@@ -32,7 +32,8 @@ class Fiber {
   static inline Fiber *left_, *running_;
 
   // Only the first switch uses ucontext, whose system calls would take most of the time.
-  [[noreturn]] __attribute__((noinline, no_sanitize_address)) static void Leave(Fiber& from, Fiber& to) {
+  [[noreturn]] __attribute__((noinline, no_sanitize_address)) static void Leave(Fiber& from,
+                                                                                Fiber& to) {
     left_ = &from, running_ = &to;
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_start_switch_fiber(&from.fake_stack_, to.bottom_, to.bytes_);

@@ -1,10 +1,9 @@
 // The CUDA handlers on the emulator, as a module that tests load in place of jaxlp._cpu.
 #include "cc/ffi/module.h"
 
-
 #include <cstdlib>
-#include <utility>
 #include <deque>
+#include <utility>
 
 #include "cc/ffi/cuda_backend.h"
 
@@ -15,7 +14,8 @@ struct NoStream {};
 template <>
 struct xla::ffi::CtxDecoding<jaxlp::emulator::NoStream> {
   using Type = cudaStream_t;
-  static std::optional<Type> Decode(const XLA_FFI_Api*, XLA_FFI_ExecutionContext*, DiagnosticEngine&) {
+  static std::optional<Type> Decode(const XLA_FFI_Api*, XLA_FFI_ExecutionContext*,
+                                    DiagnosticEngine&) {
     return Type{};
   }
 };
@@ -37,7 +37,8 @@ class ExactBuffer {
         bytes_(xla::ffi::AnyBuffer(&buffer_).size_bytes()),
         is_result_(is_result) {
     buffer_.data = std::malloc(bytes_);
-    if (bytes_ > 0) is_result ? memset(buffer_.data, 0xff, bytes_) : memcpy(buffer_.data, original_, bytes_);
+    if (bytes_ > 0)
+      is_result ? memset(buffer_.data, 0xff, bytes_) : memcpy(buffer_.data, original_, bytes_);
   }
   ExactBuffer(const ExactBuffer&) = delete;
 
@@ -59,7 +60,8 @@ class ExactBuffer {
 template <size_t kIndex>
 XLA_FFI_Error* HandleWithExactBuffers(XLA_FFI_CallFrame* frame) {
   std::deque<ExactBuffer> buffers;
-  const bool asks_metadata = frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
+  const bool asks_metadata =
+      frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
   if (!asks_metadata) {
     for (int64_t i = 0; i < frame->args.size; ++i) buffers.emplace_back(frame->args.args[i], false);
     for (int64_t i = 0; i < frame->rets.size; ++i) buffers.emplace_back(frame->rets.rets[i], true);
@@ -69,7 +71,8 @@ XLA_FFI_Error* HandleWithExactBuffers(XLA_FFI_CallFrame* frame) {
 
 template <size_t... kIndex>
 auto Targets(std::index_sequence<kIndex...>) {
-  return std::array{ffi::Target{ffi::kTargets<Backend>[kIndex].name, HandleWithExactBuffers<kIndex>}...};
+  return std::array{
+      ffi::Target{ffi::kTargets<Backend>[kIndex].name, HandleWithExactBuffers<kIndex>}...};
 }
 
 }  // namespace

@@ -107,7 +107,8 @@ bool RunBlock(unsigned size) {
 
 bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel) {
   const std::lock_guard<std::mutex> lock(one_grid_at_a_time);
-  if (blocks == 0 || size == 0 || size > kMaxThreads || size % kWarp != 0) return Fail("bad launch size");
+  if (blocks == 0 || size == 0 || size > kMaxThreads || size % kWarp != 0)
+    return Fail("bad launch size");
   threads.resize(kMaxThreads);
   running_kernel = &kernel;
   position.blocks.x = blocks, position.threads.x = size;

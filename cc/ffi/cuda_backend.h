@@ -13,7 +13,8 @@ struct CudaBackend {
     cuda::Queue queue(stream);
     cuda::Run(queue, args);
     if (queue.error() == cudaSuccess) return xla::Error::Success();
-    return xla::Error::Internal(std::string("jaxlp: CUDA launch failed: ") + cudaGetErrorString(queue.error()));
+    return xla::Error::Internal(std::string("jaxlp: CUDA launch failed: ") +
+                                cudaGetErrorString(queue.error()));
   }
 };
 

@@ -17,7 +17,8 @@ inline cross_entropy::Rows DecodeRows(Operands& call, const xla::Dictionary& att
   rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
 
   const auto classes = Attribute<int64_t>(attributes, "num_classes");
-  Require(0 <= classes && classes <= rows.width, "num_classes", "be 0 for all, or at most the width");
+  Require(0 <= classes && classes <= rows.width, "num_classes",
+          "be 0 for all, or at most the width");
   rows.classes = classes > 0 ? classes : rows.width;
   rows.scale = Attribute<float>(attributes, "scale");
   rows.softcap = Attribute<float>(attributes, "softcap");
@@ -42,7 +43,8 @@ inline void* DecodeRowScratch(Operands& call) {
   return call.Output("scratch").Vector<float>(cross_entropy::kScratchBytes / sizeof(float));
 }
 
-inline cross_entropy::StatisticsArgs DecodeStatistics(Operands& call, const xla::Dictionary& attributes) {
+inline cross_entropy::StatisticsArgs DecodeStatistics(Operands& call,
+                                                      const xla::Dictionary& attributes) {
   const cross_entropy::Rows rows = DecodeRows(call, attributes);
   return {rows,
           Attribute<bool>(attributes, "find_argmax"),
@@ -59,7 +61,8 @@ inline cross_entropy::TangentArgs DecodeTangent(Operands& call, const xla::Dicti
           DecodeSumResults(call, rows.count), DecodeRowScratch(call)};
 }
 
-inline cross_entropy::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& attributes) {
+inline cross_entropy::GradientArgs DecodeGradient(Operands& call,
+                                                  const xla::Dictionary& attributes) {
   const cross_entropy::Rows rows = DecodeRows(call, attributes);
   const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
   return {rows,
@@ -68,11 +71,16 @@ inline cross_entropy::GradientArgs DecodeGradient(Operands& call, const xla::Dic
           call.Output("gradient").Matrix(rows.dtype, rows.count, rows.width)};
 }
 
-inline embedding::Lookup DecodeLookup(const Operand& table, const Operand& ids, const xla::Dictionary& attributes) {
+inline embedding::Lookup DecodeLookup(const Operand& table, const Operand& ids,
+                                      const xla::Dictionary& attributes) {
   const int32_t count = ids.Leading(0), tables = table.Leading(2);
   Require(tables > 0 ? count % tables == 0 : count == 0, "ids", "divide evenly among the tables");
-  return {ids.Vector<int32_t>(count), count,           count / Max(tables, 1),
-          table.Leading(1),           table.FromEnd(1), table.FromEnd(0),
+  return {ids.Vector<int32_t>(count),
+          count,
+          count / Max(tables, 1),
+          table.Leading(1),
+          table.FromEnd(1),
+          table.FromEnd(0),
           Attribute<int64_t>(attributes, "padding_id")};
 }
 
@@ -89,7 +97,8 @@ inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary&
 
 inline embedding::ScatterArgs DecodeScatter(Operands& call, const xla::Dictionary& attributes) {
   using namespace embedding;
-  const Operand updates = call.Input("updates"), ids = call.Input("ids"), table = call.Output("table");
+  const Operand updates = call.Input("updates"), ids = call.Input("ids"),
+                table = call.Output("table");
   ScatterArgs args = {};
   const Lookup& lookup = args.lookup = DecodeLookup(table, ids, attributes);
   args.updates_dtype = updates.FloatType();
@@ -97,13 +106,15 @@ inline embedding::ScatterArgs DecodeScatter(Operands& call, const xla::Dictionar
   args.updates = updates.Matrix(args.updates_dtype, lookup.count, lookup.width);
   args.table = table.Matrix(args.table_dtype, lookup.rows, lookup.width);
 
-  args.entries = reinterpret_cast<Entry*>(call.Output("entries").Vector<int32_t>(int64_t{4} * lookup.count, alignof(Entry)));
+  args.entries = reinterpret_cast<Entry*>(
+      call.Output("entries").Vector<int32_t>(int64_t{4} * lookup.count, alignof(Entry)));
   args.digit_counts = call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits);
   args.touched = call.Output("touched").Vector<uint8_t>(lookup.rows);
   const Operand partials = call.Output("partials");
   args.max_slices = partials.Leading(1) / 2;
   Require(args.max_slices > 0, "partials", "hold a slice");
-  args.partials = static_cast<float*>(partials.Matrix(DType::kF32, 2 * args.max_slices, lookup.width));
+  args.partials =
+      static_cast<float*>(partials.Matrix(DType::kF32, 2 * args.max_slices, lookup.width));
   return args;
 }
 

@@ -149,7 +149,9 @@ def _scatter_batch(
 ) -> Any:
     if all(dim is None for dim in dims):
         return [_scatter_sum(*operands, **params)], [None]
-    updates, ids = (kernel.batch_first(axis_data, *pair) for pair in zip(operands, dims, strict=True))
+    updates, ids = (
+        kernel.batch_first(axis_data, *pair) for pair in zip(operands, dims, strict=True)
+    )
     return [_scatter_sum(updates, ids, **{**params, "stack_ndim": params["stack_ndim"] + 1})], [0]
 
 

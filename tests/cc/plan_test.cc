@@ -1,9 +1,10 @@
 // The CUDA launch plans at sizes that no test can allocate. UBSan watches the arithmetic.
+#include "cc/cross_entropy/plan.h"
+
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
 
-#include "cc/cross_entropy/plan.h"
 #include "cc/cuda/launch.h"
 #include "cc/embedding/plan.h"
 
@@ -12,10 +13,10 @@ namespace {
 
 int64_t rows, width;
 
-#define CHECK(condition)                                                                  \
-  if (!(condition)) {                                                                     \
+#define CHECK(condition)                                                               \
+  if (!(condition)) {                                                                  \
     fprintf(stderr, "line %d, at %ld x %ld: %s\n", __LINE__, rows, width, #condition); \
-    exit(1);                                                                              \
+    exit(1);                                                                           \
   }
 
 // More than any device holds. Up to here every grid must be legal.
@@ -46,7 +47,8 @@ void CheckEmbedding() {
 
   const SortPlan sort = PlanSort(rows);
   CHECK(sort.tiles <= kMaxSortTiles && sort.tile_length % kSortRound == 0);
-  CHECK(int64_t{sort.tiles} * sort.tile_length >= rows && (sort.tiles - 1ll) * sort.tile_length < rows);
+  CHECK(int64_t{sort.tiles} * sort.tile_length >= rows &&
+        (sort.tiles - 1ll) * sort.tile_length < rows);
 
   for (const int32_t max_slices : {1, 7, 2048}) {
     ScatterArgs args = {};
@@ -57,7 +59,8 @@ void CheckEmbedding() {
     CHECK(sum.slices <= max_slices && int64_t{sum.slices} * sum.slice_length >= rows);
     CHECK((sum.slices - 1ll) * sum.slice_length < rows);
     CHECK(sum.sum_blocks * cuda::kThreads >= sum.slices * width);
-    CHECK(int64_t{sum.merge_chunks} * sum.merge_lanes >= width && cuda::kThreads % sum.merge_lanes == 0);
+    CHECK(int64_t{sum.merge_chunks} * sum.merge_lanes >= width &&
+          cuda::kThreads % sum.merge_lanes == 0);
   }
   CHECK(int64_t{RowsPerFillShare(rows, width * 2, 9)} * 9 <= rows);
 }
@@ -76,7 +79,8 @@ void CheckGridLimit() {
 
 void Main() {
   std::vector<int64_t> sizes = {10, 1000, 50257, 128256, kMaxInt32};
-  for (int64_t power = 2; power < kMaxInt32; power *= 2) sizes.insert(sizes.end(), {power - 1, power, power + 1});
+  for (int64_t power = 2; power < kMaxInt32; power *= 2)
+    sizes.insert(sizes.end(), {power - 1, power, power + 1});
   int past_2_32 = 0;
   for (const int64_t r : sizes) {
     for (const int64_t w : sizes) {

@@ -1,4 +1,5 @@
-// Kernels with one fault each, to show that the emulator finds it. tests/emulator_test.py runs them.
+// Kernels with one fault each, to show that the emulator finds it. tests/emulator_test.py runs
+// them.
 //
 // Usage: planted_faults KERNEL {sound,faulty}. Exits with 0 if nothing went wrong.
 #include <cstdio>
@@ -39,13 +40,18 @@ __global__ void Shuffle(const float* in, float* out, bool faulty) {
 }
 
 int Main(const std::string& name, bool faulty) {
-  const auto kernel = name == "barrier" ? Barrier : name == "bounds" ? Bounds : name == "alignment" ? Alignment : Shuffle;
+  const auto kernel = name == "barrier"     ? Barrier
+                      : name == "bounds"    ? Bounds
+                      : name == "alignment" ? Alignment
+                                            : Shuffle;
   std::vector<float> in(kThreads), out(kThreads);
   for (int i = 0; i < kThreads; ++i) in[i] = i + 1;
   Queue queue(nullptr);
   queue.Launch(kernel, 1, kThreads, in.data(), out.data(), faulty);
-  if (queue.error() != cudaSuccess) return fprintf(stderr, "%s\n", cudaGetErrorString(queue.error())), 1;
-  if (out != std::vector<float>(in.rbegin(), in.rend())) return fprintf(stderr, "wrong result\n"), 1;
+  if (queue.error() != cudaSuccess)
+    return fprintf(stderr, "%s\n", cudaGetErrorString(queue.error())), 1;
+  if (out != std::vector<float>(in.rbegin(), in.rend()))
+    return fprintf(stderr, "wrong result\n"), 1;
   return 0;
 }
 

@@ -33,11 +33,13 @@ inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
   jaxlp::emulator::MeetWarp(mask, 0, line);
 }
 
-inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance, int line = __builtin_LINE()) {
+inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance,
+                                int line = __builtin_LINE()) {
   return jaxlp::emulator::MeetWarp(mask, value, line)[(threadIdx.x ^ distance) % 32];
 }
 
-inline uint32_t __shfl_up_sync(unsigned mask, uint32_t value, unsigned distance, int line = __builtin_LINE()) {
+inline uint32_t __shfl_up_sync(unsigned mask, uint32_t value, unsigned distance,
+                               int line = __builtin_LINE()) {
   const unsigned lane = threadIdx.x % 32;
   return jaxlp::emulator::MeetWarp(mask, value, line)[lane < distance ? lane : lane - distance];
 }
@@ -73,8 +75,10 @@ inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStre
 }
 
 template <typename... Params, typename... Args>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...), const Args&... args) {
-  const bool ran = jaxlp::emulator::RunGrid(config->gridDim.x, config->blockDim.x, [&] { kernel(args...); });
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
+                               const Args&... args) {
+  const bool ran =
+      jaxlp::emulator::RunGrid(config->gridDim.x, config->blockDim.x, [&] { kernel(args...); });
   return ran ? cudaSuccess : cudaErrorLaunchFailure;
 }
 

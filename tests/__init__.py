@@ -1,0 +1,21 @@
+"""Sets up JAX for the suite, before any test imports it.
+
+With JAXLP_TEST_EMULATOR naming a build of cc/emulator/module.cc, the CUDA sources stand in for the
+CPU kernels.
+"""
+
+import importlib.util
+import os
+import sys
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the GPU.
+
+if emulator := os.environ.get("JAXLP_TEST_EMULATOR"):
+    spec = importlib.util.spec_from_file_location("jaxlp._cpu", emulator)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])

@@ -1,0 +1,173 @@
+"""The loss, its tangent and its gradient against float64, over shapes, dtypes and options."""
+
+import functools
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from tests import oracle, support
+from tests.support import BF16, DTYPES, F32
+
+KERNELS = ("cross_entropy_statistics", "cross_entropy_tangent", "cross_entropy_gradient")
+
+
+class CrossEntropyTest(support.TestCase):
+    def check(self, logits, labels, api=jaxlp, **options):
+        exact = oracle.CrossEntropy(logits, labels, **options)
+        tangent = self.uphill(exact.gradient(), logits.dtype)
+        cotangent = self.normal(np.shape(exact.loss), mean=2)
+
+        def derivatives(logits, labels, tangent, cotangent):
+            loss = functools.partial(api.cross_entropy, labels=labels, return_aux=True, **options)
+            value, d_value, aux = jax.jvp(loss, (logits,), (tangent,), has_aux=True)
+            return value, aux, d_value, *jax.vjp(loss, logits, has_aux=True)[1](cotangent)
+
+        value, aux, d_value, gradient = self.run_kernels(
+            KERNELS if api is jaxlp else (), derivatives, logits, labels, tangent, cotangent
+        )
+        self.assert_close(value, exact.loss, dtype=F32)
+        self.assert_close(aux.nll, exact.nll, dtype=F32)
+        self.assert_close(aux.lse, exact.lse, dtype=F32)
+        self.assert_same(aux.argmax, exact.argmax)
+        self.assert_close(gradient, exact.gradient(cotangent), dtype=logits.dtype)
+        # Both modes are held to one gradient, so they are transposes of each other.
+        along = exact.gradient() * oracle.f64(tangent)
+        self.assert_close(d_value, along.sum(-1 if np.ndim(exact.loss) else None), dtype=F32)
+
+    def problem(self, shape, dtype, classes=None):
+        logits = self.normal(shape, dtype, scale=2)
+        return logits, self.integers(shape[:-1], classes or shape[-1])
+
+    @parameterized.parameters(
+        (BF16, 3, 1),
+        (BF16, 300, 7),  # Under one pack, and many rows a block.
+        (BF16, 300, 10),
+        (F32, 70, 16),  # One vector exactly.
+        (BF16, 70, 33),  # Two lanes a row, unaligned.
+        (BF16, 9, 1024),  # One warp, and one block of the CPU kernel.
+        (BF16, 9, 1025),
+        (F32, 5, 2047),
+        (BF16, 3, 8192),  # The longest row that one CUDA block takes.
+        (BF16, 3, 8193),
+        (F32, 3, 16384),  # The longest that one CPU task takes.
+        (BF16, 3, 16385),
+        (BF16, 1, 270_001),  # More splits than a warp has lanes.
+        (BF16, 1100, 1031),  # Enough rows to fill a GPU without wide teams.
+    )
+    def test_both_sides_of_each_threshold(self, dtype, rows, width):
+        self.check(*self.problem((rows, width), dtype), reduction="none")
+
+    @support.with_dtypes()
+    def test_unaligned_vocabulary_with_labels_at_its_edges(self, dtype):
+        logits, _ = self.problem((9, 50257), dtype)
+        labels = np.array([0, 50256, 1, 50255, 7, 8, 16383, 16384, -100], np.int32)
+        self.check(logits, labels, reduction="none")
+
+    def test_more_segments_than_the_scratch_holds(self):
+        logits, labels = self.problem((1025, 16385), BF16)
+        labels[4:-4] = -100
+        loss = jaxlp.cross_entropy(logits, labels, reduction="none")
+        kept = labels != -100
+        exact = oracle.CrossEntropy(logits[kept], labels[kept], reduction="none")
+        self.assert_close(loss[kept], exact.loss)
+        self.assert_same(loss[~kept], np.zeros(1017))
+
+    @parameterized.product(
+        api=[jaxlp, jaxlp.reference],
+        options=[
+            {"reduction": "sum"},
+            {"ignore_index": 3},
+            {"label_smoothing": 0.1},
+            {"label_smoothing": 1.0},
+            {"z_loss": 0.01},
+            {"softcap": 3.0},
+            {"logit_scale": -0.5},
+            {"num_classes": 37},
+        ],
+    )
+    def test_each_option(self, api, options):
+        self.check(*self.problem((4, 9, 45), F32, classes=37), api=api, **options)
+
+    @parameterized.parameters(range(24))
+    def test_random_options(self, seed):
+        rng, dtype = self.rng, DTYPES[seed % 3]
+        width = int(np.exp(rng.uniform(1, 10)))
+        tokens = tuple(map(int, rng.integers(1, 5, rng.integers(0, 4))))
+        classes = int(rng.integers(2, width + 1)) if rng.random() < 0.5 else width
+        logits, labels = self.problem((*tokens, width), dtype, classes)
+        labels = np.where(rng.random(tokens) < 0.2, -100, labels)
+        logits[..., classes:] = np.nan
+        logits[labels == -100] = np.nan
+        choices = {
+            "weights": rng.random(tokens[-1:]) < 0.8 if seed % 2 else 1 + rng.random(tokens, F32),
+            "class_weights": 0.5 + rng.random(classes, F32),
+            "label_smoothing": 0.2,
+            "z_loss": 1e-2,
+            "softcap": float(rng.choice([2, 30])),
+            "logit_scale": 0.7,
+        }
+        options = {name: value for name, value in choices.items() if rng.random() < 0.5}
+        options.update(reduction=str(rng.choice(["none", "sum", "mean"])), num_classes=classes)
+        self.check(logits, labels, api=jaxlp if seed < 18 else jaxlp.reference, **options)
+
+    @parameterized.parameters(5, 9000, 40_000)
+    def test_masked_classes(self, width):
+        logits, labels = self.problem((4, width), BF16)
+        masked = (self.rng.random(logits.shape) < 0.5) | (np.arange(width) < width // 2)
+        logits[masked & (np.arange(width) != labels[:, None])] = -np.inf
+        logits[:, -2:] = 1
+        self.check(logits, labels, softcap=5.0 if width > 5 else None)
+
+    @parameterized.parameters(20, 9000, 40_000)
+    def test_argmax_takes_the_first_of_equals(self, width):
+        logits = (self.rng.random((6, width)) < 5 / width).astype(BF16)
+        _, aux = jaxlp.cross_entropy(logits, np.zeros(6, int), return_aux=True)
+        self.assert_same(aux.argmax, logits.argmax(-1))
+
+    @parameterized.parameters("none", "sum", "mean")
+    def test_weights_are_differentiable(self, reduction):
+        logits, labels = self.problem((3, 4, 11), F32)
+        labels[0, 0] = -100
+        weights, tangent = self.normal(4, mean=3), self.normal(4, scale=5)
+        options = {"reduction": reduction, "class_weights": 0.5 + self.rng.random(11, F32)}
+        loss = functools.partial(jaxlp.cross_entropy, logits, labels, **options)
+        _, actual = jax.jvp(lambda w: loss(weights=w), (weights,), (tangent,))
+        exact = oracle.directional(
+            lambda w: oracle.CrossEntropy(logits, labels, weights=w, **options).loss,
+            weights,
+            tangent,
+        )
+        self.assert_close(actual, exact)
+
+    @parameterized.parameters("nll", "lse")
+    def test_aux_is_differentiable(self, field):
+        logits, labels = self.problem((5, 11), F32)
+        labels[0] = -100
+
+        def total(logits):
+            _, aux = jaxlp.cross_entropy(logits, labels, softcap=4.0, return_aux=True)
+            return getattr(aux, field).sum()
+
+        def exact(logits):
+            return getattr(oracle.CrossEntropy(logits, labels, softcap=4.0), field).sum()
+
+        basis = np.eye(55).reshape(55, 5, 11)
+        gradient = np.reshape([oracle.directional(exact, logits, e) for e in basis], (5, 11))
+        self.assert_close(jax.grad(total)(logits), gradient)
+
+    @parameterized.parameters(((0, 5),), ((3, 0, 5),))
+    def test_no_tokens(self, shape):
+        self.check(*self.problem(shape, BF16))
+
+    def test_same_bits_every_run(self):
+        logits, labels = self.problem((5, 50257), F32)
+        step = jax.jit(jax.value_and_grad(jaxlp.cross_entropy))
+        first = step(logits, labels)
+        for _ in range(3):
+            jax.tree.map(self.assert_same, step(logits, labels), first)
+
+
+if __name__ == "__main__":
+    absltest.main()

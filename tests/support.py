@@ -1,0 +1,63 @@
+"""What the test files share."""
+
+import functools
+import pathlib
+import re
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+from jaxlp.testing import assert_accurate
+from tests.allowances import ALLOWANCES
+
+ROOT = pathlib.Path(__file__).parent.parent
+BF16, F16, F32 = (np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
+DTYPES = (BF16, F16, F32)
+
+
+def kernels_in(program):
+    """The jaxlp custom calls in the text of a lowered or compiled program, without the prefix."""
+    return set(re.findall(r'(?:custom_call @|custom_call_target=")jaxlp_(\w+)', program))
+
+
+def with_dtypes(*cases):
+    """Parameterizes a test over `(dtype, *case)`, or over the dtypes alone."""
+    return parameterized.parameters(*((d, *case) for d in DTYPES for case in cases or [()]))
+
+
+class TestCase(parameterized.TestCase):
+    @functools.cached_property
+    def rng(self):
+        """Seeded by the test's name, so that no test depends on which others ran."""
+        name = f"{type(self).__name__}.{self._testMethodName}"
+        return np.random.default_rng(zlib.crc32(name.encode()))
+
+    def normal(self, shape, dtype=F32, mean=0.0, scale=1.0):
+        return np.asarray(mean + scale * self.rng.standard_normal(shape)).astype(dtype)
+
+    def integers(self, shape, limit):
+        return np.asarray(self.rng.integers(0, limit, shape, np.int32))
+
+    def uphill(self, gradient, dtype=F32):
+        """A random tangent whose inner product with `gradient` does not cancel to nothing."""
+        return self.normal(np.shape(gradient), dtype, mean=3 * np.sign(gradient))
+
+    def run_kernels(self, kernels, function, *arguments):
+        """Runs `function` under jit, and asserts that its program calls exactly these kernels."""
+        lowered = jax.jit(function).lower(*arguments)
+        self.assertEqual(kernels_in(lowered.as_text()), set(kernels))
+        return lowered.compile()(*arguments)
+
+    def assert_close(self, actual, expected, *, dtype=None, allowance=None):
+        if dtype is not None:
+            self.assertEqual(actual.dtype, dtype)
+        roundings = None if allowance is None else ALLOWANCES[allowance]
+        assert_accurate(actual, np.asarray(expected, np.float64), roundings=roundings)
+
+    def assert_same(self, actual, expected):
+        """Exactly the same values, with NaN equal to NaN."""
+        actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+        np.testing.assert_array_equal(actual, expected, strict=True)
