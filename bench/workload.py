@@ -1,0 +1,66 @@
+"""What a benchmark consists of, and the random inputs that they draw."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """One job, and each library's way to do it.
+
+    Attributes:
+      inputs: tensors, which JAX reads in place.
+      least_bytes: each input read once and each result written once.
+      exact: the last result in float64, or its first rows.
+      in_jax: functions to jit, by name. One is named "jaxlp".
+      in_torch: functions to call as they are, by name.
+      flops: for work that is bound by arithmetic.
+    """
+
+    inputs: Sequence[torch.Tensor]
+    least_bytes: int
+    exact: torch.Tensor
+    in_jax: dict[str, Function]
+    in_torch: dict[str, Function] = dataclasses.field(default_factory=dict)
+    flops: int = 0
+
+
+# Workloads by name. Each is built only when its turn comes.
+Suite = dict[str, Callable[[], Workload]]
+
+
+def normal(
+    *shape: int, dtype: torch.dtype = torch.bfloat16, mean: float = 0, scale: float = 1
+) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=DEVICE).normal_(mean, scale)
+
+
+def draw_ids(distribution: str, rows: int, *shape: int) -> torch.Tensor:
+    if distribution == "Zipf":
+        ranks = (torch.rand(shape, device=DEVICE) * math.log(rows)).exp().long() - 1
+        return torch.randperm(rows, device=DEVICE)[ranks]
+    return torch.randint({"uniform": rows, "equal": 1}[distribution], shape, device=DEVICE)
+
+
+def eager_and_compiled(function: Function) -> dict[str, Function]:
+    torch.compiler.reset()
+    return {"PyTorch": function, "torch.compile": torch.compile(function, dynamic=False)}
+
+
+def with_gradients(loss: Function, count: int = 1) -> Function:
+    """A PyTorch loss's value, then its gradients in the first `count` arguments."""
+
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
+        value = loss(*leaves, *inputs[count:])
+        return value.detach(), *torch.autograd.grad(value, leaves)
+
+    return run
