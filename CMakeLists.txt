@@ -49,14 +49,16 @@ function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT ${CPU_KERNELS})
   target_compile_definitions(cpu_${isa} PRIVATE JAXLP_ISA=JAXLP_${isa})
   # GCC 12 warns about its own intrinsics.
-  target_compile_options(cpu_${isa} PRIVATE ${ARGN} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_options(cpu_${isa} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_link_libraries(_cpu PRIVATE cpu_${isa})
 endfunction()
 
 add_cpu_kernels(BASELINE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(AVX2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_cpu_kernels(AVX512 ${avx512})
+  add_cpu_kernels(AVX512_BF16 ${avx512} -mavx512bf16)
 endif()
 
 if(CMAKE_CUDA_COMPILER)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlp._types import MeshAxes, mesh_axes
+
 MAX_COUNT = 2**31 - 1
 _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _F32 = np.finfo(np.float32)
@@ -36,6 +38,22 @@ def float_array(name: str, value: Any) -> Array:
     return converted
 
 
+def real_array(name: str, value: Any) -> Array:
+    converted = array(name, value)
+    if jnp.iscomplexobj(converted):
+        raise TypeError(f"{name} must be real; got {converted.dtype}")
+    return converted
+
+
+def table(value: Any, name: str = "table") -> Array:
+    converted = float_array(name, value)
+    if converted.ndim != 2:
+        raise ValueError(f"{name} must be a matrix; got shape {converted.shape}")
+    check_count(name, converted.shape[0], "rows")
+    check_count(name, converted.shape[1], "columns")
+    return converted
+
+
 def integer(name: str, value: Any) -> int | None:
     """An optional Python integer."""
     if value is None:
@@ -52,6 +70,30 @@ def number(name: str, value: Any) -> float:
     if value != 0 and not float(_F32.tiny) <= abs(float(value)) <= float(_F32.max):
         raise ValueError(f"{name} must be finite and within float32's range; got {value!r}")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float | None:
+    if value is not None and number(name, value) <= 0:
+        raise ValueError(f"{name} must be positive or None; got {value!r}")
+    return None if value is None else float(value)
+
+
+def choice(name: str, value: Any, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def vocabulary(vocab_axis_name: Any, local_size: Any) -> tuple[MeshAxes, Any]:
+    """The mesh axes that split the vocabulary, and its whole size."""
+    axes = mesh_axes(vocab_axis_name)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not all(axis in manual for axis in axes):
+        raise ValueError(
+            f"vocab_axis_name must name an axis of an enclosing shard_map, here {manual}; "
+            f"got {vocab_axis_name!r}. Under plain jit, leave it out."
+        )
+    return axes, local_size * jax.lax.axis_size(axes) if axes else local_size
 
 
 def flag(name: str, value: Any) -> bool:
@@ -82,6 +124,8 @@ def indices(name: str, value: Any, special: int | None) -> tuple[Array, int | No
         wide = wide.astype(np.int32)
     if not jnp.issubdtype(wide.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype; got {wide.dtype}")
+
+    check_count(name, wide.size, "elements")
 
     limits = jnp.iinfo(wide.dtype)
     if special is not None and not limits.min <= special <= limits.max:

@@ -1,17 +1,17 @@
 """Softmax cross-entropy with integer labels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlp import _arguments, _dense, _route
-from jaxlp._loss import LossOptions, loss_from_statistics
+from jaxlp import _arguments, _loss, _loss_arguments, _route
+from jaxlp._dense import cross_entropy as dense
 from jaxlp._primitives import cross_entropy as primitives
+from jaxlp._types import sum_dtype, varying_axes, varying_over
 
 
 def cross_entropy(
@@ -28,6 +28,7 @@ def cross_entropy(
     logit_scale: float = 1.0,
     num_classes: int | None = None,
     return_aux: bool = False,
+    vocab_axis_name: Hashable | None = None,
 ) -> Any:
     """Softmax cross-entropy with integer labels, computed in f32.
 
@@ -51,6 +52,8 @@ def cross_entropy(
       logit_scale: a factor on the logits.
       num_classes: `K`, by default `V`. Later columns are padding: unread, with zero gradient.
       return_aux: whether to return each token's `nll`, `lse` and `argmax` too.
+      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns. `labels`,
+        `num_classes` and `class_weights` then refer to the whole vocabulary.
 
     Returns:
       The f32 loss (f64 for f64 logits), or `(loss, aux)`.
@@ -63,97 +66,57 @@ def cross_entropy(
     logits = _arguments.float_array("logits", logits)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits must have shape [..., V] with V > 0; got {logits.shape}")
-    ignore_index = _arguments.integer("ignore_index", ignore_index)
-    labels, ignore_index = _arguments.indices("labels", labels, ignore_index)
-    if labels.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"labels must have shape {logits.shape[:-1]}, the logits' without the last axis; "
-            f"got {labels.shape}"
-        )
-    _arguments.check_count("logits", logits.shape[-1], "classes")
-    _arguments.check_count("logits", labels.size, "rows")
-
-    smoothing = _arguments.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'none', 'sum' or 'mean'; got {reduction!r}")
-    rows = _row_options(logits.shape[-1], num_classes, logit_scale, softcap, smoothing > 0)
-    z_loss = _arguments.number("z_loss", z_loss)
-    return_aux = _arguments.flag("return_aux", return_aux)
-    options = LossOptions(rows, reduction, ignore_index, smoothing, z_loss, return_aux)
-
-    if weights is not None:
-        weights = _token_weights(weights, labels.shape)
-    if class_weights is not None:
-        class_weights = _class_weights(class_weights, rows.num_classes or logits.shape[-1])
-    return _loss(logits, labels, weights, class_weights, options, _route.use_kernels(logits.dtype))
+    checked = _loss_arguments.check(
+        logits.shape[:-1],
+        logits.shape[-1],
+        labels,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        weights=weights,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        logit_scale=logit_scale,
+        num_classes=num_classes,
+        return_aux=return_aux,
+        vocab_axis_name=vocab_axis_name,
+    )
+    return loss_of_logits(logits, *checked, _route.use_kernels(logits.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
-def _loss(
+def loss_of_logits(
     logits: Array,
     labels: Array,
     weights: Array | None,
     class_weights: Array | None,
-    options: LossOptions,
+    options: _loss.LossOptions,
     kernels: bool,
 ) -> Any:
-    dtype = _dense.sum_dtype(logits.dtype)
-    gap_weights = jnp.zeros(0, dtype)
-    if class_weights is not None:
-        class_weights = jax.lax.stop_gradient(class_weights).astype(dtype)
-        if options.rows.smoothing:
-            gap_weights = class_weights
-    if weights is not None:
-        weights = jax.lax.broadcast_to_rank(weights, labels.ndim)
-    statistics = primitives.row_statistics if kernels else _dense.row_statistics
-    return loss_from_statistics(
-        lambda labels: statistics(logits, labels, gap_weights, options.rows, options.return_aux),
-        options.rows.num_classes or logits.shape[-1],
+    rows, share = options.rows, primitives.share_of(logits.shape[-1], options.rows)
+    targets = _loss.Targets.of(
         labels,
         weights,
         class_weights,
-        options,
+        classes=share.total,
+        ignore_index=options.ignore_index,
+        dtype=sum_dtype(logits.dtype),
     )
-
-
-def _row_options(
-    width: Any, num_classes: Any, logit_scale: Any, softcap: Any, smoothing: bool
-) -> _dense.RowOptions:
-    num_classes = _arguments.integer("num_classes", num_classes)
-    limit = _arguments.MAX_COUNT if jax.export.is_symbolic_dim(width) else width
-    if num_classes is not None and not 0 <= num_classes <= limit:
-        raise ValueError(
-            f"num_classes must be in [1, {width}], the logits' width; got {num_classes}"
+    operands = (
+        varying_over(varying_axes(share.start), logits),
+        targets.labels,
+        targets.class_weights,
+    )
+    if kernels:
+        own = primitives.row_statistics(*operands, rows, options.return_aux)
+    else:
+        own = share.number(
+            dense.row_statistics(
+                operands[0], *primitives.localize(share.length, *operands[1:], rows)
+            )
         )
-    scale = _arguments.number("logit_scale", logit_scale)
-    if softcap is not None:
-        softcap = _arguments.number("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap must be positive or None; got {softcap}")
-    return _dense.RowOptions(num_classes or None, scale, softcap, smoothing)
-
-
-def _real_array(name: str, value: Any) -> Array:
-    array = _arguments.array(name, value)
-    if jnp.iscomplexobj(array):
-        raise TypeError(f"{name} must be real; got {array.dtype}")
-    return array
-
-
-def _token_weights(value: Any, shape: tuple[Any, ...]) -> Array:
-    weights = _real_array("weights", value)
-    pairs = zip(reversed(weights.shape), reversed(shape), strict=False)
-    if weights.ndim > len(shape) or any(size not in (1, needed) for size, needed in pairs):
-        raise ValueError(
-            f"weights must broadcast to the labels' shape {shape}; got {weights.shape}"
-        )
-    return weights
-
-
-def _class_weights(value: Any, classes: Any) -> Array:
-    weights = _real_array("class_weights", value)
-    if weights.shape != (classes,):
-        raise ValueError(f"class_weights must have shape ({classes},); got {weights.shape}")
-    return weights
+    stats = share.merge(own, targets.class_weights, share.axes, rows.smoothing)
+    losses, aux = _loss.token_losses(stats, targets, share.total, options)
+    loss = _loss.reduce(losses, targets, options.reduction)
+    return (loss, aux) if options.return_aux else loss

@@ -1,13 +1,14 @@
 """What the loss means: one formula over the statistics of each row, whoever computed them."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._dense import NO_LABEL, SKIP_ROW, RowOptions, Statistics
+from jaxlp._dense.cross_entropy import NO_LABEL, SKIP_ROW, RowOptions, Statistics
+from jaxlp._types import out_sharding, spec_of
 
 
 @jax.tree_util.register_dataclass
@@ -44,51 +45,75 @@ class LossOptions:
     return_aux: bool
 
 
-def loss_from_statistics(
-    statistics: Callable[[Array], Statistics],
-    classes: int,
-    labels: Array,
-    weights: Array | None,
-    class_weights: Array | None,
-    options: LossOptions,
-) -> Array | tuple[Array, Aux]:
-    """`statistics` maps labels, with SKIP_ROW and NO_LABEL among them, to the rows' statistics."""
-    kept = jnp.full_like(labels, True, bool)
-    if options.ignore_index is not None:
-        kept = labels != options.ignore_index
-    if weights is not None and weights.dtype == bool:
-        kept, weights = kept & weights, None
-    valid = (labels >= 0) & (labels < classes)
-    stats = statistics(jnp.where(kept, jnp.where(valid, labels, NO_LABEL), SKIP_ROW))
-    dtype = stats.max.dtype
+class Targets(NamedTuple):
+    """What the loss knows of each token, beside its logits."""
 
+    labels: Array  # SKIP_ROW where ignored, and NO_LABEL where out of range.
+    weights: Array  # 0 where ignored.
+    class_weights: Array  # Empty for ones.
+
+    @classmethod
+    def of(
+        cls,
+        labels: Array,
+        weights: Array | None,
+        class_weights: Array | None,
+        *,
+        classes: Any,
+        ignore_index: int | None,
+        dtype: Any,
+    ) -> "Targets":
+        kept = jnp.full_like(labels, True, bool) if ignore_index is None else labels != ignore_index
+        weights = jax.lax.broadcast_to_rank(True if weights is None else weights, labels.ndim)
+        if weights.dtype == bool:
+            kept &= weights
+        valid = (labels >= 0) & (labels < classes)
+        return cls(
+            jnp.where(kept, jnp.where(valid, labels, NO_LABEL), SKIP_ROW),
+            jnp.where(kept, weights.astype(dtype), 0),
+            jnp.zeros(0, dtype)
+            if class_weights is None
+            else jax.lax.stop_gradient(class_weights).astype(dtype),
+        )
+
+    def label_weights(self) -> Array | float:
+        if self.class_weights.shape == (0,):
+            return 1.0
+        sharding = out_sharding(spec_of(self.labels), self.labels, self.class_weights)
+        at_label = self.class_weights.at[self.labels].get(mode="clip", out_sharding=sharding)
+        return jnp.where(self.labels >= 0, at_label, 1)
+
+    def divisor(self, reduction: str) -> Array | float:
+        if reduction != "mean":
+            return 1.0
+        total = (self.weights * self.label_weights()).sum()
+        return jnp.where(total == 0, jnp.inf, total)  # So the mean is 0, unless the sum is NaN.
+
+
+def token_losses(
+    stats: Statistics, targets: Targets, classes: Any, options: LossOptions
+) -> tuple[Array, Aux]:
+    kept, bad = targets.labels != SKIP_ROW, targets.labels == NO_LABEL
     # A bad label's NaN is a factor, so that it reaches the row's tangent and gradient too.
-    poison = jnp.where(kept & ~valid, jnp.array(jnp.nan, dtype), 1)
-    nll, log_sum = _log_softmax_terms(stats, has_label=valid | ~kept)
+    poison = jnp.where(bad, jnp.array(jnp.nan, stats.max.dtype), 1)
+    nll, log_sum = _log_softmax_terms(stats, has_label=~bad)
     nll, lse = nll * poison, stats.max + log_sum
 
-    class_weight: Array | float = 1.0
-    if class_weights is not None:
-        at_label = class_weights.at[labels].get(mode="clip", out_sharding=_sharding_of(labels))
-        class_weight = jnp.where(valid, at_label, 1)
-    smoothing = options.label_smoothing
-    loss = (1 - smoothing) * class_weight * nll if smoothing < 1 else jnp.zeros_like(nll)
+    label_weight, smoothing = targets.label_weights(), options.label_smoothing
+    loss = (1 - smoothing) * label_weight * nll if smoothing < 1 else jnp.zeros_like(nll)
     if smoothing:
-        all_classes = classes if class_weights is None else class_weights.sum()
+        all_classes = (
+            classes if targets.class_weights.shape == (0,) else targets.class_weights.sum()
+        )
         loss += smoothing / classes * (all_classes * log_sum + stats.sums.gap) * poison
     if options.z_loss:
-        loss += options.z_loss * class_weight * lse**2
+        loss += options.z_loss * label_weight * lse**2
+    argmax = jnp.where(kept & jnp.isfinite(lse), stats.argmax, -1)
+    return jnp.where(kept, targets.weights * loss, 0), Aux(nll, lse, argmax)
 
-    weight = kept.astype(dtype) if weights is None else jnp.where(kept, weights.astype(dtype), 0)
-    loss = jnp.where(kept, weight * loss, 0)
-    if options.reduction == "sum":
-        loss = loss.sum()
-    elif options.reduction == "mean":
-        total = jnp.where(kept, weight * class_weight, 0).sum()
-        loss = loss.sum() / jnp.where(total == 0, jnp.inf, total)  # 0, unless the sum is NaN.
-    if not options.return_aux:
-        return loss
-    return loss, Aux(nll, lse, jnp.where(kept & jnp.isfinite(lse), stats.argmax, -1))
+
+def reduce(losses: Array, targets: Targets, reduction: str) -> Array:
+    return losses if reduction == "none" else losses.sum() / targets.divisor(reduction)
 
 
 def _log_softmax_terms(stats: Statistics, has_label: Array) -> tuple[Array, Array]:
@@ -102,8 +127,3 @@ def _log_softmax_terms(stats: Statistics, has_label: Array) -> tuple[Array, Arra
     shift, below = jnp.where(on_top, margin, 0), jnp.where(on_top, 0, margin)
     log_sum = jnp.log1p(stats.sums.rest * jnp.exp(-shift) + (jnp.exp(below) - 1))
     return log_sum - below, log_sum + shift
-
-
-def _sharding_of(array: Array) -> jax.NamedSharding | None:
-    sharding = jax.typeof(array).sharding
-    return sharding if sharding.mesh.explicit_axes else None

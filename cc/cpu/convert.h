@@ -7,7 +7,7 @@ namespace jaxlp::cpu {
 namespace {
 
 JAXLP_INLINE Words ZeroExtend(Halves halves) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
 #elif JAXLP_ISA == JAXLP_AVX2
   return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
@@ -18,7 +18,7 @@ JAXLP_INLINE Words ZeroExtend(Halves halves) {
 
 // Each word must be below 2^16.
 JAXLP_INLINE Halves Truncate(Words words) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   return Halves(_mm512_cvtepi32_epi16(__m512i(words)));
 #elif JAXLP_ISA == JAXLP_AVX2
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)),
@@ -32,7 +32,7 @@ JAXLP_INLINE Vec Widen(float, Vec stored) { return stored; }
 JAXLP_INLINE Vec Widen(BF16, Halves stored) { return Vec(ZeroExtend(stored) << 16); }
 
 JAXLP_INLINE Vec Widen(F16, Halves stored) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   return _mm512_cvtph_ps(__m256i(stored));
 #elif JAXLP_ISA == JAXLP_AVX2
   return _mm256_cvtph_ps(__m128i(stored));
@@ -50,12 +50,16 @@ JAXLP_INLINE Vec Widen(F16, Halves stored) {
 JAXLP_INLINE Vec Round(float, Vec v) { return v; }
 
 JAXLP_INLINE Halves Round(BF16, Vec v) {
+#if JAXLP_ISA == JAXLP_AVX512_BF16
+  return Halves(_mm512_cvtneps_pbh(v));
+#else
   const Words bits = Words(v), rounded = bits + 0x7fff + (bits >> 16 & 1);
   return Truncate((v == v ? rounded : Words{} + 0x7fc00000) >> 16);
+#endif
 }
 
 JAXLP_INLINE Halves Round(F16, Vec v) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif JAXLP_ISA == JAXLP_AVX2
   return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -95,7 +99,7 @@ JAXLP_INLINE void Store(T* to, Vec v, Whole = {}) {
 // The first `count` lanes. The others are 0, and their memory is not touched.
 template <typename T>
 JAXLP_INLINE Vec Load(const T* from, int count) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   const __mmask16 mask = (1u << count) - 1;
   if constexpr (sizeof(T) == 4) {
     return _mm512_maskz_loadu_ps(mask, from);
@@ -113,7 +117,7 @@ JAXLP_INLINE Vec Load(const T* from, int count) {
 
 template <typename T>
 JAXLP_INLINE void Store(T* to, Vec v, int count) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
   const __mmask16 mask = (1u << count) - 1;
   if constexpr (sizeof(T) == 4) {
     _mm512_mask_storeu_ps(to, mask, v);

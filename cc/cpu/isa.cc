@@ -10,7 +10,8 @@
 namespace jaxlp::cpu {
 
 const char* NameOf(Isa isa) {
-  return isa == Isa::kAvx512 ? "avx512" : isa == Isa::kAvx2 ? "avx2" : "baseline";
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
+  return kNames[static_cast<int>(isa)];
 }
 
 std::vector<Isa> SupportedIsas() {
@@ -23,6 +24,7 @@ std::vector<Isa> SupportedIsas() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     supported.push_back(Isa::kAvx512);
+    if (__builtin_cpu_supports("avx512bf16")) supported.push_back(Isa::kAvx512Bf16);
   }
 #endif
   return supported;

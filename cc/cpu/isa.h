@@ -5,7 +5,7 @@
 
 namespace jaxlp::cpu {
 
-enum class Isa { kBaseline, kAvx2, kAvx512 };
+enum class Isa { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
 
 const char* NameOf(Isa isa);
 

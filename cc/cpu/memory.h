@@ -29,6 +29,11 @@ JAXLP_INLINE void Prefetch(const void* data, int64_t bytes_ahead = 0) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes_ahead));
 }
 
+// How many rows ahead to ask for, to have about as many lines on their way as a core can.
+JAXLP_INLINE int64_t RowsAhead(int64_t row_bytes) {
+  return row_bytes <= 256 ? 16 : row_bytes <= 1024 ? 8 : 4;
+}
+
 JAXLP_INLINE void PrefetchSpan(const void* data, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) Prefetch(data, offset);
 }

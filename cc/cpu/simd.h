@@ -7,12 +7,13 @@
 #include <type_traits>
 
 #include "cc/base/dtype.h"
-#include "cc/base/exp2.h"
+#include "cc/base/polynomial.h"
 #include "cc/cpu/isa.h"
 
 #define JAXLP_BASELINE 0
 #define JAXLP_AVX2 1
 #define JAXLP_AVX512 2
+#define JAXLP_AVX512_BF16 3
 
 #if JAXLP_ISA != JAXLP_BASELINE
 #include <immintrin.h>
@@ -23,14 +24,14 @@ namespace jaxlp::cpu {
 namespace {
 
 constexpr Isa kIsa = static_cast<Isa>(JAXLP_ISA);
-constexpr int kLanes = 4 << JAXLP_ISA;
+constexpr int kLanes = 4 << Min(JAXLP_ISA, JAXLP_AVX512);
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// See base/exp2.h.
+// See base/polynomial.h.
 struct Arithmetic {
   using Real = Vec;
   using Bits = Words;
@@ -39,7 +40,7 @@ struct Arithmetic {
   JAXLP_INLINE static Vec Divide(Vec a, Vec b) { return a / b; }
 
   JAXLP_INLINE static Vec Fma(Vec a, Vec b, Vec c) {
-#if JAXLP_ISA == JAXLP_AVX512
+#if JAXLP_ISA >= JAXLP_AVX512
     return _mm512_fmadd_ps(a, b, c);
 #elif JAXLP_ISA == JAXLP_AVX2
     return _mm256_fmadd_ps(a, b, c);
@@ -48,15 +49,35 @@ struct Arithmetic {
 #endif
   }
 
+  JAXLP_INLINE static bool AllBelowOne(Vec v) {
+#if JAXLP_ISA >= JAXLP_AVX512
+    return _mm512_cmp_ps_mask(v, Splat(1), _CMP_NLT_UQ) == 0;
+#elif JAXLP_ISA == JAXLP_AVX2
+    return _mm256_movemask_ps(Vec(v < 1)) == 0xff;
+#else
+    const Ints below = v < 1;
+    return below[0] & below[1] & below[2] & below[3];
+#endif
+  }
+
   // For x <= 0. Exactly 1 at 0 and 0 at -inf.
   JAXLP_INLINE static Vec Exp(Vec x) {
+#if JAXLP_ISA >= JAXLP_AVX512
     const Vec t = x * kLog2E;
-#if JAXLP_ISA == JAXLP_AVX512
-    const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    return _mm512_scalef_ps(Fma(fraction, Exp2Secant<Arithmetic>(fraction), Splat(1)),
-                            t - fraction);
+    const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    // A minimax fit of 2^f on [0, 1), with a relative error of 9.4e-8.
+    const Vec mantissa = Polynomial<Arithmetic>(fraction, 1.0f, 0.693151295f, 0.240164444f,
+                                                0.0557999127f, 0.00901702978f, 0.0018671304f);
+    return _mm512_scalef_ps(mantissa, t);  // Multiplies by 2^floor(t).
 #else
-    return Exp2Parts<Arithmetic>(t).Value();
+    // Adding this rounds t to an integer and leaves its biased exponent in the low bits.
+    constexpr float kRounder = 0x1.8p23f + 127;
+    const Vec t = Max(x * kLog2E, Splat(-127)), rounded = t + kRounder;
+    // A minimax fit of 2^f for |f| <= 1/2, with a relative error of 1.1e-8.
+    const Vec mantissa =
+        Polynomial<Arithmetic>(t - (rounded - kRounder), 1.0f, 0.693147182f, 0.240226492f,
+                               0.0555035733f, 0.00961823761f, 0.00133907353f, 0.000154035122f);
+    return mantissa * Vec(Words(rounded) << 23);
 #endif
   }
 
@@ -71,18 +92,20 @@ JAXLP_INLINE Ints LaneIndex() {
 }
 
 // Combines the lanes in a fixed tree.
-template <typename Lanes, typename Combine>
-JAXLP_INLINE float Fold(Lanes lanes, Combine combine) {
-  if constexpr (sizeof(Lanes) == 16) {
-    lanes = combine(lanes, Lanes{lanes[2], lanes[3], lanes[2], lanes[3]});
-    return combine(lanes[0], lanes[1]);
-  } else {
-    typedef float Half __attribute__((vector_size(sizeof(Lanes) / 2)));
-    Half low, high;
-    memcpy(&low, &lanes, sizeof(Half));
-    memcpy(&high, reinterpret_cast<const char*>(&lanes) + sizeof(Half), sizeof(Half));
-    return Fold(combine(low, high), combine);
-  }
+template <typename Combine>
+JAXLP_INLINE float Fold(Vec v, Combine combine) {
+#if JAXLP_ISA >= JAXLP_AVX512
+  const auto eight = combine(_mm512_castps512_ps256(v), _mm512_extractf32x8_ps(v, 1));
+#elif JAXLP_ISA == JAXLP_AVX2
+  const auto eight = v;
+#endif
+#if JAXLP_ISA >= JAXLP_AVX2
+  const auto four = combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+#else
+  const auto four = v;
+#endif
+  const auto two = combine(four, decltype(four){four[2], four[3], four[2], four[3]});
+  return combine(two[0], two[1]);
 }
 
 JAXLP_INLINE float SumOfLanes(Vec v) {

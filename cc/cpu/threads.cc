@@ -49,12 +49,12 @@ struct Loop {
 
   // Tasks shrink as the loop drains. The early, long ones keep threads off each other's huge pages,
   // and the late, short ones let them finish together.
-  void Work() {
+  void Work(int worker) {
     const FlushSubnormals flush;
     for (int64_t begin = taken.load(); begin < count;) {
       const int64_t end = Min(count, begin + Max(min_task, (count - begin) / (2 * workers)));
       if (!taken.compare_exchange_weak(begin, end)) continue;
-      function(closure, begin, end);
+      function(closure, begin, end, worker);
       done += end - begin;
       begin = taken.load();
     }
@@ -69,14 +69,17 @@ struct Loop {
 void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function,
                  const void* closure) {
   const int64_t min_task = CeilDiv(kMinTaskBytes, Max<int64_t>(item_bytes, 1));
-  const int64_t workers = Max<int64_t>(Min(pool.Threads(), count / min_task), 1);
+  const int64_t workers =
+      Max<int64_t>(Min(Min<int64_t>(pool.Threads(), kMaxWorkers), count / min_task), 1);
   const std::shared_ptr<Loop> loop(new Loop{count, min_task, workers, function, closure});
   try {
-    for (int64_t helper = 1; helper < workers; ++helper) pool.Schedule([loop] { loop->Work(); });
+    for (int helper = 1; helper < workers; ++helper) {
+      pool.Schedule([loop, helper] { loop->Work(helper); });
+    }
   } catch (const std::bad_alloc&) {
     // Helpers may have started, so the loop has to finish, with those there are.
   }
-  loop->Work();
+  loop->Work(0);
   while (loop->done.load() < count) std::this_thread::yield();
 }
 

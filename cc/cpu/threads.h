@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <type_traits>
 
 #include "cc/base/portable.h"
 
@@ -16,17 +17,25 @@ class Pool {
   ~Pool() = default;
 };
 
-using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end);
+using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end, int worker);
 void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function,
                  const void* closure);
+
+inline constexpr int kMaxWorkers = 64;
 
 // Calls `body(begin, end)` on ranges that cover [0, count), and returns when all are done. An item
 // costs about as much as moving `item_bytes`. The ranges depend on the number of threads, so no
 // result may depend on them. Subnormal floats are flushed to zero, as in XLA's own CPU code.
+//
+// A body with a third argument gets a number below kMaxWorkers that no other running call has.
 template <typename Body>
 void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, const Body& body) {
-  const RangeFunction call = [](const void* closure, int64_t begin, int64_t end) {
-    (*static_cast<const Body*>(closure))(begin, end);
+  const RangeFunction call = [](const void* closure, int64_t begin, int64_t end, int worker) {
+    if constexpr (std::is_invocable_v<Body, int64_t, int64_t>) {
+      (*static_cast<const Body*>(closure))(begin, end);
+    } else {
+      (*static_cast<const Body*>(closure))(begin, end, worker);
+    }
   };
   ParallelFor(pool, count, item_bytes, call, &body);
 }

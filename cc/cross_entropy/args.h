@@ -28,6 +28,7 @@ struct Rows {
   const void* logits;          // [count, width]
   const int32_t* labels;       // [count]
   const float* class_weights;  // [count / rows_per_weights, classes], or null for ones
+  const int32_t* class_limit;  // Lowers `classes` for a shard of the vocabulary, or null.
   int32_t count;
   int32_t width;
   int32_t classes;  // Columns from here on are padding.
@@ -37,7 +38,10 @@ struct Rows {
   bool smoothing;
 
   JAXLP_INLINE int64_t Offset(int64_t row) const { return row * width; }
-  JAXLP_INLINE bool IsClass(int32_t label) const { return 0 <= label && label < classes; }
+  JAXLP_INLINE int32_t Classes() const {
+    return class_limit ? Max(Min(*class_limit, classes), 0) : classes;
+  }
+  JAXLP_INLINE bool IsClass(int32_t label) const { return 0 <= label && label < Classes(); }
   JAXLP_INLINE const float* Weights(int32_t row) const {
     return class_weights ? class_weights + int64_t{row / rows_per_weights} * classes : nullptr;
   }
@@ -68,12 +72,13 @@ struct TangentArgs {
   void* scratch;
 };
 
-// The transpose of the tangent. `gradient` may be the logits' own buffer.
+// The transpose of the tangent.
 struct GradientArgs {
   Rows rows;
   const float* max;
   Sums<const float> cotangents;
-  void* gradient;  // Like the logits.
+  DType dtype;     // The logits' own, or any if they are f32.
+  void* gradient;  // [count, width]
 };
 
 }  // namespace jaxlp::cross_entropy

@@ -5,21 +5,14 @@
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
 
-#ifndef MINB
-#define MINB 4
-#endif
-#ifndef FLY
-#define FLY kLoadsInFlight
-#endif
-#ifndef TFLY
-#define TFLY 2
-#endif
-
 namespace jaxlp::cuda {
 namespace {
 
 using namespace cross_entropy;
 using M = Arithmetic;
+
+// This allows 64 registers a thread. With fewer the loops spill, and lose a fifth of their speed.
+constexpr int kBlocksPerCore = 4;
 
 // The row that this thread works on, which may lie past the last, and its place in the row's team.
 struct Seat {
@@ -57,8 +50,8 @@ __device__ PartialStatistics<M> Scan(const StatisticsArgs& args, Shape shape, co
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(seat.row);
   const float* weights = rows.Weights(seat.row);
   PartialStatistics<M> partial;
-  Walk<T, FLY>(
-      seat.team, rows.Offset(seat.row), rows.classes,
+  Walk<T, kLoadsInFlight>(
+      seat.team, rows.Offset(seat.row), rows.Classes(),
       [&](auto n, uint32_t column) { return Pack<T, decltype(n)::value>::Load(logits + column); },
       [&](auto pack, uint32_t column) {
         constexpr int N = decltype(pack)::kSize;
@@ -112,8 +105,8 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
   const float* weights = rows.Weights(seat.row);
   const float max = args.max[seat.row];
   PartialTangent partial;
-  Walk<T, TFLY>(
-      seat.team, rows.Offset(seat.row), rows.classes,
+  Walk<T, kLoadsInFlight / 2>(
+      seat.team, rows.Offset(seat.row), rows.Classes(),
       [&](auto n, uint32_t column) {
         constexpr int N = decltype(n)::value;
         return Dual<T, N>{Pack<T, N>::Load(logits + column), Pack<T, N>::Load(tangent + column)};
@@ -145,7 +138,8 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
 }
 
 template <typename T, typename Partial, typename Args, typename Shape>
-__global__ void __launch_bounds__(kThreads, MINB) ReduceRows(Args args, Shape shape, RowPlan plan) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerCore)
+    ReduceRows(Args args, Shape shape, RowPlan plan) {
   const Seat seat(plan);
   const bool exists = seat.row < static_cast<uint32_t>(args.rows.count);
   const int32_t label = exists ? args.rows.labels[seat.row] : kSkipRow;
@@ -169,24 +163,24 @@ __global__ void __launch_bounds__(kWarp) MergeSplits(Args args, int32_t splits) 
   if (threadIdx.x == 0) partial.Write(args, blockIdx.x, args.rows.labels[blockIdx.x]);
 }
 
-template <typename T, typename Shape>
-__global__ void __launch_bounds__(kThreads, MINB)
+template <typename T, typename Out, typename Shape>
+__global__ void __launch_bounds__(kThreads, kBlocksPerCore)
     WriteGradient(GradientArgs args, Shape shape, RowPlan plan) {
   const Rows& rows = args.rows;
   const Seat seat(plan);
   if (seat.row >= static_cast<uint32_t>(rows.count)) return;
   const int64_t offset = rows.Offset(seat.row);
   const T* logits = static_cast<const T*>(rows.logits) + offset;
-  T* gradient = static_cast<T*>(args.gradient) + offset;
+  Out* gradient = static_cast<Out*>(args.gradient) + offset;
   const float* weights = rows.Weights(seat.row);
   const int32_t label = rows.labels[seat.row];
   const float max = args.max[seat.row];
   const float per_rest = args.cotangents.rest[seat.row];
   const float per_label = args.cotangents.label_logit[seat.row];
   const float per_gap = args.cotangents.gap[seat.row];
-  const int32_t live = label == kSkipRow ? 0 : rows.classes;
+  const int32_t live = label == kSkipRow ? 0 : rows.Classes();
 
-  Walk<T, FLY>(
+  Walk<Out, kLoadsInFlight * sizeof(Out) / sizeof(T)>(
       seat.team, offset, live,
       [&](auto n, uint32_t column) { return Pack<T, decltype(n)::value>::Load(logits + column); },
       [&](auto pack, uint32_t column) {
@@ -205,12 +199,12 @@ __global__ void __launch_bounds__(kThreads, MINB)
         }
 #pragma unroll
         for (int i = 0; i < N; ++i) dz[i] *= slope[i];
-        Pack<T, N>::Round(dz).Store(gradient + column);
+        Pack<Out, N>::Round(dz).Store(gradient + column);
       });
   if (live == rows.width) return;
-  Walk<T, 1>(
+  Walk<Out, 1>(
       seat.team, offset + live, rows.width - live,
-      [](auto n, uint32_t) { return Pack<T, decltype(n)::value>{}; },
+      [](auto n, uint32_t) { return Pack<Out, decltype(n)::value>{}; },
       [&](auto zeros, uint32_t column) { zeros.Store(gradient + live + column); });
 }
 
@@ -235,9 +229,9 @@ void Run(Queue& queue, const TangentArgs& args) { Reduce<PartialTangent>(queue, 
 void Run(Queue& queue, const GradientArgs& args) {
   const Rows& rows = args.rows;
   const RowPlan plan = PlanGradient(rows.count, int64_t{rows.width} * SizeOf(rows.dtype));
-  WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
-    queue.Launch(WriteGradient<decltype(type), decltype(shape)>, plan.blocks, kThreads, args, shape,
-                 plan);
+  WithTypesAndShaper<M>(args, [&](auto type, auto out, auto shape) {
+    queue.Launch(WriteGradient<decltype(type), decltype(out), decltype(shape)>, plan.blocks,
+                 kThreads, args, shape, plan);
   });
 }
 

@@ -1,7 +1,7 @@
-// The arithmetic of cross-entropy, shared by the back ends. See base/exp2.h for `M`.
+// The arithmetic of cross-entropy, shared by the back ends. See base/polynomial.h for `M`.
 #pragma once
 
-#include "cc/base/exp2.h"
+#include "cc/base/polynomial.h"
 #include "cc/cross_entropy/args.h"
 
 namespace jaxlp::cross_entropy {
@@ -18,44 +18,73 @@ class Shaper {
   };
 
   JAXLP_INLINE explicit Shaper(const Rows& rows)
-      : scale_(rows.scale), cap_(rows.softcap), rate_(cap_ > 0 ? 2 * kLog2E * scale_ / cap_ : 0) {}
+      : scale_(rows.scale), cap_(rows.softcap), rate_(cap_ > 0 ? scale_ / cap_ : 0) {}
 
   JAXLP_INLINE Logit operator()(Real x) const {
-    const auto masked = x == -kInfinity;
     if constexpr (kShaping == Shaping::kNone) {
-      return {x, masked ? Real{} : M::Splat(1)};
+      return {x, x == -kInfinity ? Real{} : M::Splat(1)};
+    } else if constexpr (kShaping == Shaping::kScaled) {
+      return Unless(x == -kInfinity, {x * scale_, M::Splat(scale_)}, {x, Real{}});
     } else {
-      const Logit logit =
-          kShaping == Shaping::kCapped ? Cap(x) : Logit{x * scale_, M::Splat(scale_)};
-      return {masked ? x : logit.z, masked ? Real{} : logit.slope};
+      // Most logits lie under the cap, where tanh takes a third of the instructions.
+      const Real u = x * rate_, square = u * u;
+      const Logit near = CapNear(x, square);
+      if (__builtin_expect(M::AllBelowOne(square), true)) return near;
+      return Unless(square < 1, Unless(x == -kInfinity, CapFar(u), {x, Real{}}), near);
     }
   }
 
  private:
+  template <typename Mask>
+  JAXLP_INLINE static Logit Unless(Mask mask, Logit usual, Logit otherwise) {
+    return {mask ? otherwise.z : usual.z, mask ? otherwise.slope : usual.slope};
+  }
+
+  // A minimax fit of tanh(u) / u for |u| < 1, with a relative error of 5.2e-9.
+  JAXLP_INLINE Logit CapNear(Real x, Real square) const {
+    const Real ratio =
+        Polynomial<M>(square, 1.0f, -0.333332956f, 0.133323446f, -0.0538798012f, 0.0214866567f,
+                      -0.00794610474f, 0.00230136351f, -0.000358451682f);
+    const Real scaled = ratio * scale_;
+    return {x * scaled, M::Fma(-square * ratio, scaled, M::Splat(scale_))};
+  }
+
   // With q = exp(-2|u|): tanh|u| = (1 - q) / (1 + q), and its slope is 4q / (1 + q)^2. Both keep
-  // their relative accuracy from u = 0 to saturation, which the GPU's own tanh does not.
-  JAXLP_INLINE Logit Cap(Real x) const {
-    using Bits = typename M::Bits;
-    constexpr uint32_t kSign = 0x80000000u;
-    const Bits exponent = BitCast<Bits>(x * rate_);
-    const Exp2Parts<M> q(BitCast<Real>(exponent | kSign));
-    const Real q_minus_one = q.MinusOne();
-    const Real inverse = M::Divide(M::Splat(1), q_minus_one + 2.0f);
-    const Real magnitude = q_minus_one * inverse * -cap_;
-    return {BitCast<Real>(BitCast<Bits>(magnitude) ^ (exponent & kSign)),
-            q.Value() * inverse * inverse * (4 * scale_)};
+  // their relative accuracy up to saturation, which the GPU's own tanh does not.
+  JAXLP_INLINE Logit CapFar(Real u) const {
+    const auto negative = u < 0;
+    const Real q = M::Exp(2 * (negative ? u : -u));
+    const Real inverse = M::Divide(M::Splat(1), 1 + q), magnitude = (1 - q) * inverse * cap_;
+    return {negative ? -magnitude : magnitude, q * inverse * inverse * (4 * scale_)};
   }
 
   float scale_, cap_, rate_;
 };
 
-// Calls `visit` with a value of the logits' type and the shaper that `rows` asks for.
+// Calls `visit` with the shaper that `rows` asks for.
 template <typename M, typename Visitor>
-auto WithTypeAndShaper(const Rows& rows, Visitor visit) {
-  return WithType(rows.dtype, [&](auto type) {
-    if (rows.softcap > 0) return visit(type, Shaper<M, Shaping::kCapped>(rows));
-    if (rows.scale != 1) return visit(type, Shaper<M, Shaping::kScaled>(rows));
-    return visit(type, Shaper<M, Shaping::kNone>(rows));
+void WithShaper(const Rows& rows, Visitor visit) {
+  if (rows.softcap > 0) return visit(Shaper<M, Shaping::kCapped>(rows));
+  if (rows.scale != 1) return visit(Shaper<M, Shaping::kScaled>(rows));
+  visit(Shaper<M, Shaping::kNone>(rows));
+}
+
+// The same, with a value of the logits' type first.
+template <typename M, typename Visitor>
+void WithTypeAndShaper(const Rows& rows, Visitor visit) {
+  WithType(rows.dtype,
+           [&](auto type) { WithShaper<M>(rows, [&](auto shape) { visit(type, shape); }); });
+}
+
+// The same, with a value of the gradient's type after that of the logits'.
+template <typename M, typename Visitor>
+void WithTypesAndShaper(const GradientArgs& args, Visitor visit) {
+  WithTypeAndShaper<M>(args.rows, [&](auto type, auto shape) {
+    if constexpr (sizeof(type) == 4) {
+      WithType(args.dtype, [&](auto narrow) { visit(type, narrow, shape); });
+    } else {
+      visit(type, type, shape);
+    }
   });
 }
 

@@ -8,13 +8,14 @@
 
 namespace jaxlp::cuda {
 
-// One float a thread, for the formulas that the back ends share. See base/exp2.h.
+// One float a thread, for the formulas that the back ends share. See base/polynomial.h.
 struct Arithmetic {
   using Real = float;
   using Bits = uint32_t;
 
   JAXLP_INLINE static float Splat(float value) { return value; }
   JAXLP_INLINE static float Fma(float a, float b, float c) { return fmaf(a, b, c); }
+  JAXLP_INLINE static bool AllBelowOne(float value) { return value < 1; }
 #ifdef __CUDA_ARCH__
   // The special function unit: two ulps, in one instruction.
   JAXLP_INLINE static float Divide(float a, float b) { return __fdividef(a, b); }

@@ -11,6 +11,7 @@ void Run(Queue& queue, const cross_entropy::StatisticsArgs& args);
 void Run(Queue& queue, const cross_entropy::TangentArgs& args);
 void Run(Queue& queue, const cross_entropy::GradientArgs& args);
 void Run(Queue& queue, const embedding::GatherArgs& args);
-void Run(Queue& queue, const embedding::ScatterArgs& args);
+void Run(Queue& queue, const embedding::SumArgs& args);
+void Run(Queue& queue, const embedding::DotArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -10,13 +10,6 @@
 #include "cc/base/dtype.h"
 #include "cc/cuda/geometry.h"
 
-#ifndef LD
-#define LD __ldg
-#endif
-#ifndef ST
-#define ST __stwb
-#endif
-
 namespace jaxlp::cuda {
 
 template <typename T>
@@ -48,7 +41,7 @@ struct Pack {
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        const uint4 quad = LD(reinterpret_cast<const uint4*>(from) + i / 4);
+        const uint4 quad = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
         pack.words[i] = quad.x, pack.words[i + 1] = quad.y;
         pack.words[i + 2] = quad.z, pack.words[i + 3] = quad.w;
       }
@@ -62,8 +55,8 @@ struct Pack {
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        ST(reinterpret_cast<uint4*>(to) + i / 4,
-           uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+        __stwb(reinterpret_cast<uint4*>(to) + i / 4,
+               uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
       }
     }
   }

@@ -21,10 +21,7 @@ __device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t length,
                                      Use use) {
   constexpr int N = kPackSize<T>;
   // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
-#ifndef ALIGN
-#define ALIGN 8
-#endif
-  const uint32_t alignment = team.size >= 64 ? ALIGN * N : N;
+  const uint32_t alignment = team.size >= 64 ? 8 * N : N;
   const uint32_t head = Min(static_cast<uint32_t>(-offset) & (alignment - 1), length);
   const uint32_t body = (length - head) / N * N;
   const uint32_t stride = team.size * N;

@@ -1,36 +1,9 @@
-// Zeroing of the rows that no id adds to, by extra blocks of the scatter's launches.
+// Zeroing of the rows that no id adds to, by extra blocks of a sum's launches.
 #pragma once
 
-#include "cc/cuda/pack.h"
-#include "cc/embedding/plan.h"
+#include "cc/embedding/cuda_tile.h"
 
 namespace jaxlp::cuda {
-
-// Locates the packs that a block covers when rows are laid end to end, with one 64-bit division.
-class FlatTile {
- public:
-  struct Place {
-    int64_t index;
-    uint32_t row, pack;
-  };
-
-  __device__ FlatTile(uint32_t block, uint32_t packs_per_row)
-      : packs_per_row_(packs_per_row),
-        first_(int64_t{block} * blockDim.x * embedding::kPacksPerThread),
-        row_(first_ / packs_per_row),
-        pack_(first_ - int64_t{row_} * packs_per_row) {}
-
-  // This thread's k-th pack.
-  __device__ Place operator[](int k) const {
-    const uint32_t step = k * blockDim.x + threadIdx.x, along = pack_ + step;
-    return {first_ + step, row_ + along / packs_per_row_, along % packs_per_row_};
-  }
-
- private:
-  uint32_t packs_per_row_;
-  int64_t first_;
-  uint32_t row_, pack_;
-};
 
 // One launch's share of the table.
 struct ZeroFill {
@@ -51,7 +24,7 @@ struct ZeroFill {
     }
 #pragma unroll
     for (int k = 0; k < embedding::kPacksPerThread; ++k) {
-      if (empty[k]) ST(first_row + tile[k].index, uint4{});
+      if (empty[k]) __stwb(first_row + tile[k].index, uint4{});
     }
   }
 };
@@ -59,16 +32,18 @@ struct ZeroFill {
 // Hands out the table's rows to the launches, in order.
 class FillShares {
  public:
-  FillShares(const embedding::ScatterArgs& args, int launches)
+  FillShares(const embedding::SumArgs& args, int launches)
       : args_(args),
-        row_bytes_(int64_t{args.lookup.width} * SizeOf(args.table_dtype)),
-        share_(embedding::RowsPerFillShare(args.lookup.rows, row_bytes_, launches)) {}
+        row_bytes_(args.to.RowBytes()),
+        share_(embedding::RowsPerFillShare(args.to.rows, row_bytes_, launches)) {}
 
-  // Rows that are not whole packs cannot be shared out, and the caller zeroes the table at once.
-  bool Possible() const { return row_bytes_ % kPackBytes == 0; }
+  // Only a sort finds the touched rows, and only whole packs can be shared out.
+  bool Possible() const {
+    return !args_.accumulate && !args_.ascending && row_bytes_ % kPackBytes == 0;
+  }
 
   ZeroFill Next(bool touched_known) { return Take(share_, touched_known); }
-  ZeroFill Remainder() { return Take(args_.lookup.rows - taken_, /*touched_known=*/true); }
+  ZeroFill Remainder() { return Take(args_.to.rows - taken_, /*touched_known=*/true); }
 
  private:
   ZeroFill Take(int32_t rows, bool touched_known) {
@@ -76,12 +51,12 @@ class FillShares {
     const uint32_t packs_per_row = row_bytes_ / kPackBytes;
     const int64_t first = taken_;
     taken_ += rows;
-    return {static_cast<uint4*>(args_.table) + first * packs_per_row,
+    return {static_cast<uint4*>(args_.to.data) + first * packs_per_row,
             touched_known ? args_.touched + first : nullptr, static_cast<uint32_t>(rows),
             packs_per_row};
   }
 
-  const embedding::ScatterArgs& args_;
+  const embedding::SumArgs& args_;
   int64_t row_bytes_;
   int32_t share_, taken_ = 0;
 };

@@ -1,4 +1,4 @@
-// A stable radix sort of a scatter's entries by row.
+// A stable radix sort of a sum's entries by row.
 //
 // A library sort would leave memory idle while it runs. This one zeroes the table meanwhile, and
 // takes only as many passes as the row count needs: two for up to 2^18 - 1 rows.
@@ -23,11 +23,12 @@ struct SortPass {
 
 // Counts each tile's digits. The first pass also makes the entries and clears `touched`.
 static __global__ void __launch_bounds__(embedding::kSortThreads)
-    CountDigits(embedding::ScatterArgs args, SortPass pass, ZeroFill fill) {
+    CountDigits(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
   using namespace embedding;
-  if (pass.index == 0) {
+  Begin(blockIdx.x < pass.plan.tiles || fill.touched);
+  if (pass.index == 0 && args.touched) {
     const int64_t threads = int64_t{gridDim.x} * kSortThreads;
-    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.lookup.rows;
+    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.to.rows;
          row += threads) {
       args.touched[row] = 0;
     }
@@ -37,21 +38,18 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
   __shared__ int32_t counts[kDigits];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.lookup.count);
-       i += kSortThreads) {
-    const int32_t position = i;
-    const Entry entry =
-        pass.index == 0 ? Entry{args.lookup.Target(position), position} : pass.from[i];
+  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.slots); i += kSortThreads) {
+    const Entry entry = pass.index == 0 ? args.EntryAt(i) : pass.from[i];
     if (pass.index == 0) pass.from[i] = entry;
     atomicAdd(&counts[DigitOf(entry, pass.index)], 1);
   }
   __syncthreads();
-  args.digit_counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+  args.sort.digit_counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
 }
 
 // Where this tile's first entry with digit `threadIdx.x` goes: after all entries with a smaller
 // digit, and after those with the same digit in earlier tiles.
-static __device__ int32_t FirstSlot(const int32_t* digit_counts, int tiles) {
+static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
   int32_t total = 0, earlier = 0;
 #pragma unroll 16
   for (int tile = 0; tile < tiles; ++tile) {
@@ -75,15 +73,16 @@ static __device__ int32_t FirstSlot(const int32_t* digit_counts, int tiles) {
 
 // Moves each entry to its place by one digit. The first pass also sets `touched`.
 static __global__ void __launch_bounds__(embedding::kSortThreads)
-    PlaceEntries(embedding::ScatterArgs args, SortPass pass, ZeroFill fill) {
+    PlaceEntries(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
   using namespace embedding;
+  Begin(blockIdx.x < pass.plan.tiles || fill.touched);
   if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
 
   constexpr int kWarps = kSortThreads / kWarp;
-  __shared__ int32_t slots[kWarps][kDigits];  // First each warp's counts, then its first slots.
+  __shared__ int32_t places[kWarps][kDigits];  // First each warp's counts, then its first places.
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const uint32_t end = pass.End(args.lookup.count);
-  int32_t next_slot = FirstSlot(args.digit_counts, pass.plan.tiles);
+  const uint32_t end = pass.End(args.slots);
+  int32_t next_place = FirstPlace(args.sort.digit_counts, pass.plan.tiles);
 
   for (uint32_t round = pass.Begin(); round < end; round += kSortRound) {
     const uint32_t first = round + warp * kWarp * kEntriesPerThread + lane;
@@ -93,42 +92,53 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
     for (int k = 0; k < kEntriesPerThread; ++k) {
       if (first + k * kWarp < end) entries[k] = pass.from[first + k * kWarp];
     }
-    for (int digit = lane; digit < kDigits; digit += kWarp) slots[warp][digit] = 0;
+    for (int digit = lane; digit < kDigits; digit += kWarp) places[warp][digit] = 0;
     __syncwarp();
-    // Places past the end count as digit 0. They come last, so they displace nothing.
+    // Entries past the end count as digit 0. They come last, so they displace nothing.
 #pragma unroll
     for (int k = 0; k < kEntriesPerThread; ++k) {
       const int digit = DigitOf(entries[k], pass.index);
       const uint32_t peers = __match_any_sync(kWholeWarp, digit);
-      ranks[k] = slots[warp][digit] + __popc(peers & ((1u << lane) - 1));
+      ranks[k] = places[warp][digit] + __popc(peers & ((1u << lane) - 1));
       __syncwarp();
-      if (peers >> lane == 1) slots[warp][digit] = ranks[k] + 1;
+      if (peers >> lane == 1) places[warp][digit] = ranks[k] + 1;
       __syncwarp();
     }
     __syncthreads();
 #pragma unroll
     for (int other = 0; other < kWarps; ++other) {
-      const int32_t count = slots[other][threadIdx.x];
-      slots[other][threadIdx.x] = next_slot;
-      next_slot += static_cast<uint32_t>(count);
+      const int32_t count = places[other][threadIdx.x];
+      places[other][threadIdx.x] = next_place;
+      next_place += static_cast<uint32_t>(count);
     }
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < kEntriesPerThread; ++k) {
       if (first + k * kWarp >= end) continue;
-      pass.to[slots[warp][DigitOf(entries[k], pass.index)] + ranks[k]] = entries[k];
-      if (pass.index == 0 && entries[k].row < args.lookup.rows) args.touched[entries[k].row] = 1;
+      pass.to[places[warp][DigitOf(entries[k], pass.index)] + ranks[k]] = entries[k];
+      if (pass.index == 0 && args.touched && entries[k].row < args.to.rows)
+        args.touched[entries[k].row] = 1;
     }
     __syncwarp();
   }
 }
 
+static __global__ void __launch_bounds__(kThreads) ListEntries(embedding::SumArgs args) {
+  Begin(true);
+  const uint32_t slot = blockIdx.x * kThreads + threadIdx.x;
+  if (slot < args.slots) args.sort.entries[slot] = args.EntryAt(slot);
+}
+
 // Queues two launches a pass, and returns where the sorted entries will be.
-static const embedding::Entry* SortEntries(Queue& queue, const embedding::ScatterArgs& args,
+static const embedding::Entry* SortEntries(Queue& queue, const embedding::SumArgs& args,
                                            FillShares& shares) {
   using namespace embedding;
-  SortPass pass = {PlanSort(args.lookup.count), 0, args.entries, args.entries + args.lookup.count};
-  for (; pass.index < args.SortPasses(); ++pass.index) {
+  if (args.ascending) {
+    queue.Launch(ListEntries, CeilDiv(args.slots, kThreads), kThreads, args);
+    return args.sort.entries;
+  }
+  SortPass pass = {PlanSort(args.slots), 0, args.sort.entries, args.sort.entries + args.slots};
+  for (; pass.index < SortPasses(args.to.rows); ++pass.index) {
     for (const auto kernel : {CountDigits, PlaceEntries}) {
       const ZeroFill fill = shares.Next(/*touched_known=*/pass.index > 0);
       queue.Launch(kernel, pass.plan.tiles + fill.Blocks(kSortThreads), kSortThreads, args, pass,

@@ -13,6 +13,18 @@ constexpr int64_t BlocksForPacks(int64_t packs, int threads) {
   return CeilDiv(packs, threads * kPacksPerThread);
 }
 
+// Part of a warp takes each inner product, with about two packs of each row a thread.
+struct DotPlan {
+  int lanes_log2;
+  int64_t blocks;
+};
+
+constexpr DotPlan PlanDot(int64_t slots, int64_t packs_per_row) {
+  const int lanes_log2 =
+      BitWidth(Max<int64_t>(Min<int64_t>(packs_per_row / 2, cuda::kWarp), 1) - 1);
+  return {lanes_log2, CeilDiv(slots << lanes_log2, cuda::kThreads)};
+}
+
 // A block of the sort has a thread for each digit, and takes its tile a round at a time.
 inline constexpr int kSortThreads = kDigits;
 inline constexpr int kEntriesPerThread = 2;
@@ -27,31 +39,24 @@ constexpr SortPlan PlanSort(int64_t count) {
   return {static_cast<int32_t>(CeilDiv(count, length)), static_cast<int32_t>(length)};
 }
 
+// The merge finds the ends of a run in two rounds, of one slice a thread.
+inline constexpr int kMaxSlices = cuda::kThreads * cuda::kThreads;
+
 struct SumPlan {
   int32_t slices, slice_length;
-  int64_t sum_blocks;  // A thread for each pack of each slice.
-  // To merge a run's partial sums, a block lays `merge_lanes` threads along the row and the others
-  // along the run. A row takes `merge_chunks` such blocks.
-  int32_t merge_lanes, merge_chunks;
-  int64_t merge_blocks;
+  int64_t blocks;  // A thread for each pack of each slice.
 };
 
 constexpr SumPlan PlanSum(int64_t count, int32_t slice_length, int64_t packs_per_row) {
   const int64_t slices = CeilDiv(count, slice_length);
-  const int32_t lanes = 1 << BitWidth(Min<int64_t>(packs_per_row, cuda::kWarp) - 1);
-  const int64_t chunks = CeilDiv(packs_per_row, lanes);
-  return {static_cast<int32_t>(slices),
-          slice_length,
-          CeilDiv(slices * packs_per_row, cuda::kThreads),
-          lanes,
-          static_cast<int32_t>(chunks),
-          (slices - 1) * chunks};
+  return {static_cast<int32_t>(slices), slice_length,
+          CeilDiv(slices * packs_per_row, cuda::kThreads)};
 }
 
 // Sorting and merging wait on latency and leave memory idle, so each such launch also zeroes a
 // share of the table's rows: about what the device can write meanwhile. The sum takes the others.
 constexpr int32_t RowsPerFillShare(int64_t rows, int64_t row_bytes, int launches) {
-  const int64_t kShareBytes = int64_t{TUNE(SHARE_MB, 12)} << 20;
+  int64_t kShareBytes = int64_t{TUNE(SHARE_MB, 12)} << 20;
   return static_cast<int32_t>(Min(rows / launches, kShareBytes / row_bytes));
 }
 

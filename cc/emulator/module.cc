@@ -1,9 +1,10 @@
 // The CUDA handlers on the emulator, as a module that tests load in place of jaxlp._cpu.
 #include "cc/ffi/module.h"
 
-#include <cstdlib>
-#include <deque>
+#include <map>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "cc/ffi/cuda_backend.h"
 
@@ -27,45 +28,48 @@ struct Backend : ffi::CudaBackend {
   using Context = NoStream;
 };
 
-// XLA's buffers share an arena, where AddressSanitizer cannot see an overrun. This moves one to an
-// allocation of its exact size, and fills a result with NaNs so that unwritten elements show.
-class ExactBuffer {
+// XLA's buffers share an arena, where AddressSanitizer cannot see an overrun. While this lives,
+// each has an allocation of its exact size, and results start as NaNs so that unwritten elements
+// show.
+class ExactBuffers {
  public:
-  ExactBuffer(void* buffer, bool is_result)
-      : buffer_(*static_cast<XLA_FFI_Buffer*>(buffer)),
-        original_(buffer_.data),
-        bytes_(xla::ffi::AnyBuffer(&buffer_).size_bytes()),
-        is_result_(is_result) {
-    buffer_.data = std::malloc(bytes_);
-    if (bytes_ > 0)
-      is_result ? memset(buffer_.data, 0xff, bytes_) : memcpy(buffer_.data, original_, bytes_);
+  explicit ExactBuffers(const XLA_FFI_CallFrame& frame) {
+    for (int64_t i = 0; i < frame.args.size; ++i) Move(frame.args.args[i], /*is_input=*/true);
+    for (int64_t i = 0; i < frame.rets.size; ++i) Move(frame.rets.rets[i], /*is_input=*/false);
   }
-  ExactBuffer(const ExactBuffer&) = delete;
 
-  ~ExactBuffer() {
-    // An input is copied back only if a kernel changed it, which the tests then see.
-    if (bytes_ > 0 && (is_result_ || memcmp(original_, buffer_.data, bytes_) != 0)) {
-      memcpy(original_, buffer_.data, bytes_);
+  // An input is copied back only if a kernel changed it, which the tests then see.
+  ~ExactBuffers() {
+    for (const auto& [original, copy] : copies_) {
+      if (memcmp(original, copy.data(), copy.size()) != 0)
+        memcpy(original, copy.data(), copy.size());
     }
-    std::free(std::exchange(buffer_.data, original_));
+    for (const auto& [buffer, original] : moved_) buffer->data = original;
   }
 
  private:
-  XLA_FFI_Buffer& buffer_;
-  void* original_;
-  size_t bytes_;
-  bool is_result_;
+  void Move(void* opaque, bool is_input) {
+    auto* buffer = static_cast<XLA_FFI_Buffer*>(opaque);
+    const size_t bytes = xla::ffi::AnyBuffer(buffer).size_bytes();
+    void* original = std::exchange(buffer->data, nullptr);
+    moved_.emplace_back(buffer, original);
+    if (bytes == 0) return;
+    // Buffers that XLA aliases stay aliased.
+    const auto [copy, is_new] = copies_.try_emplace(original, bytes, '\xff');
+    if (is_new && is_input) memcpy(copy->second.data(), original, bytes);
+    buffer->data = copy->second.data();
+  }
+
+  std::map<void*, std::vector<char>> copies_;
+  std::vector<std::pair<XLA_FFI_Buffer*, void*>> moved_;
 };
 
 template <size_t kIndex>
 XLA_FFI_Error* HandleWithExactBuffers(XLA_FFI_CallFrame* frame) {
-  std::deque<ExactBuffer> buffers;
   const bool asks_metadata =
       frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
-  if (!asks_metadata) {
-    for (int64_t i = 0; i < frame->args.size; ++i) buffers.emplace_back(frame->args.args[i], false);
-    for (int64_t i = 0; i < frame->rets.size; ++i) buffers.emplace_back(frame->rets.rets[i], true);
-  }
+  std::optional<ExactBuffers> buffers;
+  if (!asks_metadata) buffers.emplace(*frame);
   return ffi::kTargets<Backend>[kIndex].handler(frame);
 }
 

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "cc/cpu/kernels.h"
+#include "cc/ffi/decode_linear.h"
 #include "cc/ffi/module.h"
 
 namespace jaxlp::ffi {
@@ -28,11 +29,36 @@ struct CpuBackend {
   }
 };
 
+struct Bf16Backend {
+  using Context = xla::ThreadPool;
+
+  template <typename Args>
+  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
+    XlaPool pool(threads);
+    cpu::RunWithBf16Products(pool, args);
+    return xla::Error::Success();
+  }
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   DefineModule(module, kTargets<CpuBackend>);
+  // XLA's sort is slow on the CPU.
+  AddHandlers(module, std::array{Target{"jaxlp_distinct", Handle<CpuBackend, DecodeDistinct>}});
   CpuBackend::isa = cpu::ChooseIsa(std::getenv("JAXLP_CPU_ISA"));
+#ifdef __x86_64__
+  if (CpuBackend::isa == cpu::Isa::kAvx512Bf16) {
+    AddHandlers(
+        module,
+        std::array{Target{"jaxlp_linear_forward", Handle<Bf16Backend, DecodeLinearForward>},
+                   Target{"jaxlp_linear_backward", Handle<Bf16Backend, DecodeLinearBackward>}});
+    module.attr("logits_block") = linear::kBlock;
+    module.def("linear_scratch_bytes", [](int64_t tokens, int64_t depth, int64_t width) {
+      return linear::Scratch(tokens, depth, width).bytes;
+    });
+  }
+#endif
   module.attr("variant") = cpu::NameOf(CpuBackend::isa);
   pybind11::list supported;
   for (const cpu::Isa isa : cpu::SupportedIsas()) supported.append(cpu::NameOf(isa));

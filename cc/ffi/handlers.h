@@ -7,7 +7,8 @@
 #include <array>
 #include <exception>
 
-#include "cc/ffi/decode.h"
+#include "cc/ffi/decode_cross_entropy.h"
+#include "cc/ffi/decode_embedding.h"
 
 namespace jaxlp::ffi {
 
@@ -42,13 +43,16 @@ struct Target {
   XLA_FFI_Handler* handler;
 };
 
+// The kernels that every back end has.
 template <typename Backend>
 inline constexpr std::array kTargets = {
     Target{"jaxlp_cross_entropy_statistics", Handle<Backend, DecodeStatistics>},
     Target{"jaxlp_cross_entropy_tangent", Handle<Backend, DecodeTangent>},
     Target{"jaxlp_cross_entropy_gradient", Handle<Backend, DecodeGradient>},
     Target{"jaxlp_gather", Handle<Backend, DecodeGather>},
-    Target{"jaxlp_scatter_sum", Handle<Backend, DecodeScatter>},
+    Target{"jaxlp_sum_rows", Handle<Backend, DecodeSum>},
+    Target{"jaxlp_add_rows", Handle<Backend, DecodeAdd>},
+    Target{"jaxlp_dot_rows", Handle<Backend, DecodeDot>},
 };
 
 }  // namespace jaxlp::ffi

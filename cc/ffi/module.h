@@ -8,12 +8,17 @@
 namespace jaxlp::ffi {
 
 template <typename Targets>
-void DefineModule(pybind11::module_& module, const Targets& targets) {
-  pybind11::dict handlers;
+void AddHandlers(pybind11::module_& module, const Targets& targets) {
   for (const Target& target : targets) {
-    handlers[target.name] = pybind11::capsule(reinterpret_cast<void*>(target.handler));
+    module.attr("handlers")[target.name] =
+        pybind11::capsule(reinterpret_cast<void*>(target.handler));
   }
-  module.attr("handlers") = handlers;
+}
+
+template <typename Targets>
+void DefineModule(pybind11::module_& module, const Targets& targets) {
+  module.attr("handlers") = pybind11::dict();
+  AddHandlers(module, targets);
   module.attr("built_with_jaxlib") = JAXLP_JAXLIB_VERSION;
   module.attr("row_scratch_bytes") = cross_entropy::kScratchBytes;
   module.attr("sort_counters") = embedding::kMaxSortTiles * embedding::kDigits;

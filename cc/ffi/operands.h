@@ -66,6 +66,12 @@ class Operand {
     return static_cast<T*>(Aligned(alignment));
   }
 
+  // Null if the operand is empty.
+  template <typename T>
+  T* Optional(int64_t size) const {
+    return Size() == 0 ? nullptr : Vector<T>(size);
+  }
+
  private:
   int32_t Narrow(int64_t size) const {
     Require(size <= kMaxInt32, name_, "have at most 2^31 - 1 rows and columns");

@@ -1,14 +1,19 @@
-"""Loads the compiled kernels and registers them with XLA."""
+"""Loads the compiled kernels, registers them with XLA, and calls them."""
 
 import importlib
 import importlib.util
 import re
+from collections.abc import Mapping, Sequence
 from types import ModuleType
+from typing import Any
 
 import jax
 import jaxlib.version
+from jax import Array
 
 REBUILD_WITH_CUDA = "JAXLP_CUDA=pypi pip install --force-reinstall --no-deps --no-cache-dir ."
+
+Type = tuple[Sequence[Any], Any]  # A shape and a dtype.
 
 
 def _release(version: str) -> list[int]:
@@ -31,6 +36,20 @@ def _load(name: str, platform: str) -> ModuleType:
 
 cpu = _load("jaxlp._cpu", "cpu")
 cuda = _load("jaxlp._cuda", "CUDA") if importlib.util.find_spec("jaxlp._cuda") else None
+
+
+def call(
+    kernel: str,
+    operands: Sequence[Array],
+    results: Sequence[Type],
+    scratch: Sequence[Type] = (),
+    aliases: Mapping[int, int] | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    """The custom call. cc/ffi/decode_*.h says what each kernel takes."""
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in (*results, *scratch)]
+    run = jax.ffi.ffi_call(f"jaxlp_{kernel}", types, input_output_aliases=dict(aliases or {}))
+    return list(run(*operands, **attributes))[: len(results)]
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -1,9 +1,11 @@
 """The statistics of rows of logits, their tangent, and its transpose.
 
-All three primitives take `(logits, labels, class_weights, ...)`. `tangent` and `gradient` go on
-with the rows' maxima, then with the operands that they are linear in.
+All three take `(logits, labels, class_weights, ...)`. `tangent` and `gradient` go on with the rows'
+maxima, then with the operands that they are linear in. With `options.vocab_axes`, labels and
+weights span the whole vocabulary, and the results are those of this device's share of it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,152 +14,238 @@ import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
-from jaxlp import _dense
-from jaxlp._dense import RowOptions, Statistics, Sums
-from jaxlp._primitives import backends, kernel
+from jaxlp._dense import cross_entropy as dense
+from jaxlp._dense.cross_entropy import Classes, RowOptions, Statistics, Sums
+from jaxlp._primitives import backends
+from jaxlp._primitives.operation import Batch, Operation, is_zero, zero_like
+from jaxlp._primitives.signature import Result, Shard, Signature, token_names
+from jaxlp._types import MeshAxes
+from jaxlp._vocabulary import Share
+
+STATISTICS_DTYPES = (*4 * [np.float32], np.int32)
 
 
 def row_statistics(
     logits: Array, labels: Array, class_weights: Array, options: RowOptions, find_argmax: bool
 ) -> Statistics:
-    operands = kernel.vary_together(logits, labels, class_weights)
-    row_max, *sums, argmax = statistics_p.bind(*operands, options=options, find_argmax=find_argmax)
-    return Statistics(row_max, Sums(*sums), argmax)
+    return as_statistics(
+        statistics(logits, labels, class_weights, options=options, find_argmax=find_argmax)
+    )
 
 
-def _per_row(logits: ShapedArray, *dtypes: Any) -> list[ShapedArray]:
-    spec = tuple(logits.sharding.spec)[: logits.ndim - 1]
-    return [kernel.array_type(logits, logits.shape[:-1], np.dtype(t), spec) for t in dtypes]
+def as_statistics(results: Sequence[Array]) -> Statistics:
+    return Statistics(results[0], Sums(*results[1:4]), results[4])
 
 
-def _call(*_: ShapedArray, options: RowOptions, reduces: bool, **flags: bool) -> kernel.Call:
-    attributes = {
+def share_of(width: Any, options: RowOptions) -> Share:
+    """`width` is the number of columns that this device holds."""
+    everything = width * jax.lax.axis_size(options.vocab_axes) if options.vocab_axes else width
+    return Share(options.vocab_axes, width, options.num_classes or everything)
+
+
+def split_further(options: RowOptions, axes: MeshAxes, width: Any) -> RowOptions:
+    """The options for each part, when `width` columns are split over `axes`."""
+    if not axes:
+        return options
+    total = share_of(width, options).total
+    return dataclasses.replace(options, num_classes=total, vocab_axes=options.vocab_axes + axes)
+
+
+def localize(
+    width: Any, labels: Array, class_weights: Array, options: RowOptions
+) -> tuple[Classes, RowOptions]:
+    """The same problem in terms of this device's columns alone."""
+    classes = share_of(width, options).classes(labels, class_weights)
+    if options.vocab_axes:
+        options = dataclasses.replace(options, num_classes=None, vocab_axes=())
+    return classes, options
+
+
+def attributes(options: RowOptions) -> dict[str, Any]:
+    return {
         "num_classes": np.int64(options.num_classes or 0),
         "scale": np.float32(options.scale),
         "softcap": np.float32(options.softcap or 0),
         "smoothing": options.smoothing,
-        **flags,
     }
-    scratch = ShapedArray((backends.cpu.row_scratch_bytes // 4,), np.float32)
-    return kernel.Call(attributes, [scratch] if reduces else [])
 
 
-def _dense_statistics(*operands: Array, **params: Any) -> list[Array]:
-    return jax.tree.leaves(_dense.row_statistics(*operands, **params))
+# Each kernel, or what stands in for it, on one device's columns.
 
 
-def _dense_tangent(logits: Array, *operands: Array, options: RowOptions) -> list[Array]:
-    labels, class_weights, row_max, tangent = operands
-    _, sums = jax.jvp(
-        lambda x: _dense.row_sums(x, labels, class_weights, row_max, options), (logits,), (tangent,)
+def _reduce(kernel: str, dtypes: Sequence[Any], *operands: Array, **attributes: Any) -> list[Array]:
+    results = [(operands[0].shape[:-1], dtype) for dtype in dtypes]
+    scratch = (backends.cpu.row_scratch_bytes // 4,), np.float32
+    return backends.call(kernel, operands, results, [scratch], **attributes)
+
+
+def local_statistics(
+    shard: Shard, logits: Array, classes: Classes, options: RowOptions, find_argmax: bool
+) -> Statistics:
+    if not shard.kernels:
+        return dense.row_statistics(logits, classes, options)
+    flags = {"find_argmax": find_argmax, **attributes(options)}
+    return as_statistics(
+        _reduce("cross_entropy_statistics", STATISTICS_DTYPES, logits, *classes, **flags)
     )
-    return list(sums)
 
 
-def _dense_gradient(logits: Array, *operands: Array, options: RowOptions) -> list[Array]:
-    labels, class_weights, row_max, *cotangents = operands
-    _, pull = jax.vjp(lambda x: _dense.row_sums(x, labels, class_weights, row_max, options), logits)
-    return list(pull(Sums(*cotangents)))
+def _local_tangent(
+    shard: Shard,
+    logits: Array,
+    classes: Classes,
+    options: RowOptions,
+    row_max: Array,
+    d_logits: Array,
+) -> list[Array]:
+    if not shard.kernels:
+        sums = functools.partial(dense.row_sums, classes=classes, row_max=row_max, options=options)
+        return list(jax.jvp(sums, (logits,), (d_logits,))[1])
+    operands = logits, *classes, row_max, d_logits
+    return _reduce("cross_entropy_tangent", 3 * [np.float32], *operands, **attributes(options))
 
 
-statistics_p = kernel.define(
-    "jaxlp_cross_entropy_statistics",
-    result_types=lambda logits, *_, **__: _per_row(logits, *4 * [np.float32], np.int32),
-    call=functools.partial(_call, reduces=True),
-    dense=_dense_statistics,
+def local_gradient(
+    shard: Shard,
+    logits: Array,
+    classes: Classes,
+    options: RowOptions,
+    row_max: Array,
+    *cotangents: Array,
+    dtype: Any = None,
+) -> list[Array]:
+    dtype = dtype or logits.dtype
+    if not shard.kernels:
+        _, pull = jax.vjp(lambda x: dense.row_sums(x, classes, row_max, options), logits)
+        return [pull(Sums(*cotangents))[0].astype(dtype)]
+    operands = logits, *classes, row_max, *cotangents
+    return backends.call(
+        "cross_entropy_gradient", operands, [(logits.shape, dtype)], **attributes(options)
+    )
+
+
+# The operations.
+
+
+def _signature(result_dtypes: Sequence[Any] | None, *types: ShapedArray, **_: Any) -> Signature:
+    """Results with `result_dtypes` have a value for each row. Without, the result is like the logits."""
+    logits, _labels, class_weights, *others = types
+    tokens = token_names(logits.ndim - 1)
+    full = (*tokens, "classes")
+    operands = [
+        full,
+        tokens,
+        (*tokens[: class_weights.ndim - 1], None),
+        *(full[: x.ndim] for x in others),
+    ]
+    if result_dtypes is None:
+        return Signature(operands, [Result(logits.shape, logits.dtype, full)])
+    return Signature(
+        operands, [Result(logits.shape[:-1], dtype, tokens) for dtype in result_dtypes]
+    )
+
+
+def _run_statistics(
+    shard: Shard,
+    logits: Array,
+    labels: Array,
+    class_weights: Array,
+    *,
+    options: RowOptions,
+    find_argmax: bool,
+) -> list[Array]:
+    options = split_further(options, shard.axes("classes"), shard.sizes["classes"])
+    share = share_of(logits.shape[-1], options)
+    own = local_statistics(
+        shard, logits, *localize(share.length, labels, class_weights, options), find_argmax
+    )
+    return jax.tree.leaves(
+        share.merge(share.number(own), class_weights, shard.axes("classes"), options.smoothing)
+    )
+
+
+def _run_derivative(
+    local: Callable[..., list[Array]],
+    shard: Shard,
+    logits: Array,
+    *operands: Array,
+    options: RowOptions,
+) -> list[Array]:
+    options = split_further(options, shard.axes("classes"), shard.sizes["classes"])
+    labels, class_weights, *others = operands
+    results = local(
+        shard, logits, *localize(logits.shape[-1], labels, class_weights, options), *others
+    )
+    return results if local is local_gradient else [shard.sum(x, ["classes"]) for x in results]
+
+
+_run_tangent = functools.partial(_run_derivative, _local_tangent)
+_run_gradient = functools.partial(_run_derivative, local_gradient)
+statistics = Operation(
+    "cross_entropy_statistics", functools.partial(_signature, STATISTICS_DTYPES), _run_statistics
 )
-tangent_p = kernel.define(
-    "jaxlp_cross_entropy_tangent",
-    result_types=lambda logits, *_, **__: _per_row(logits, *3 * [np.float32]),
-    call=functools.partial(_call, reduces=True),
-    dense=_dense_tangent,
+tangent = Operation(
+    "cross_entropy_tangent", functools.partial(_signature, 3 * [np.float32]), _run_tangent
 )
-gradient_p = kernel.define(
-    "jaxlp_cross_entropy_gradient",
-    result_types=lambda logits, *_, **__: [logits.update(weak_type=False)],
-    call=functools.partial(_call, reduces=False),
-    dense=_dense_gradient,
-)
+gradient = Operation("cross_entropy_gradient", functools.partial(_signature, None), _run_gradient)
 
 
+@statistics.def_jvp
 def _statistics_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, options: RowOptions, find_argmax: bool
-) -> tuple[list[Array], list[Any]]:
-    results = statistics_p.bind(*primals, options=options, find_argmax=find_argmax)
+) -> Any:
+    results = statistics(*primals, options=options, find_argmax=find_argmax)
     row_max, *_, argmax = results
-    sums = tangent_p.bind(*primals, row_max, ad.instantiate_zeros(tangents[0]), options=options)
-    d_max, d_argmax = (ad.Zero(jax.typeof(x).to_tangent_aval()) for x in (row_max, argmax))
-    return results, [d_max, *sums, d_argmax]
+    sums = tangent(*primals, row_max, ad.instantiate_zeros(tangents[0]), options=options)
+    return results, [zero_like(row_max), *sums, zero_like(argmax)]
 
 
 def _derivative_jvp(
-    primitive: Primitive,
-    dense: Callable[..., list[Array]],
+    operation: Operation,
+    run: Callable[..., list[Array]],
     primals: Sequence[Array],
     tangents: Sequence[Any],
     *,
     options: RowOptions,
-) -> tuple[list[Array], list[Array]]:
+) -> Any:
     logits, *constants = primals[:4]
     linear, d_linear = primals[4:], [ad.instantiate_zeros(t) for t in tangents[4:]]
-    results = primitive.bind(*primals, options=options)
-    if isinstance(tangents[0], ad.Zero):
-        return results, primitive.bind(logits, *constants, *d_linear, options=options)
+    results = operation(*primals, options=options)
+    if is_zero(tangents[0]):
+        return results, operation(logits, *constants, *d_linear, options=options)
     # The second derivative in the logits has no kernel. Its two terms largely cancel, so both go to
     # XLA, which adds them before it rounds.
+    plain = Shard(None, None, True, {"classes": logits.shape[-1]})
     _, d_results = jax.jvp(
-        lambda x, *rest: dense(x, *constants, *rest, options=options),
+        lambda x, *rest: run(plain, x, *constants, *rest, options=options),
         (logits, *linear),
         (tangents[0], *d_linear),
     )
     return results, d_results
 
 
-def _tangent_transpose(cotangents: Sequence[Any], *operands: Any, options: RowOptions) -> list[Any]:
-    *constants, tangent = operands
-    (gradient,) = gradient_p.bind(
-        *constants, *map(ad.instantiate_zeros, cotangents), options=options
-    )
-    return [None] * 4 + [kernel.sharded_like(tangent.aval, gradient)]
+tangent.def_jvp(functools.partial(_derivative_jvp, tangent, _run_tangent))
+gradient.def_jvp(functools.partial(_derivative_jvp, gradient, _run_gradient))
 
 
-def _gradient_transpose(
-    cotangents: Sequence[Any], *operands: Any, options: RowOptions
-) -> list[Any]:
-    sums = tangent_p.bind(*operands[:4], ad.instantiate_zeros(cotangents[0]), options=options)
-    return [None] * 4 + [
-        kernel.sharded_like(operand.aval, value) if ad.is_undefined_primal(operand) else None
-        for operand, value in zip(operands[4:], sums, strict=True)
-    ]
+def _transpose(
+    other: Operation, cotangents: Sequence[Any], *operands: Any, options: RowOptions
+) -> Any:
+    results = other(*operands[:4], *map(ad.instantiate_zeros, cotangents), options=options)
+    return dict(enumerate(results, start=4))
 
 
-def _batch(
-    primitive: Primitive,
-    axis_data: Any,
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    **params: Any,
-) -> tuple[list[Array], list[int | None]]:
-    if all(dim is None for dim in dims):
-        results = primitive.bind(*operands, **params)
-        return results, [None] * len(results)
+tangent.def_transpose(functools.partial(_transpose, gradient))
+gradient.def_transpose(functools.partial(_transpose, tangent))
+
+
+def _batch(operation: Operation, batch: Batch, **params: Any) -> Any:
     # The mapped axis is one more axis of rows. Class weights that all rows share stay as they are.
-    shared_weights = dims[2] is None and operands[2].ndim == 1
-    batched = [
-        operand if i == 2 and shared_weights else kernel.batch_first(axis_data, operand, dim)
-        for i, (operand, dim) in enumerate(zip(operands, dims, strict=True))
-    ]
-    results = primitive.bind(*kernel.vary_together(*batched), **params)
-    return results, [0] * len(results)
+    shared = [2] if not batch.is_mapped(2) and batch.operands[2].ndim == 1 else []
+    return operation(*batch.along(0, shared), **params), 0
 
 
-ad.primitive_jvps[statistics_p] = _statistics_jvp
-ad.primitive_jvps[tangent_p] = functools.partial(_derivative_jvp, tangent_p, _dense_tangent)
-ad.primitive_jvps[gradient_p] = functools.partial(_derivative_jvp, gradient_p, _dense_gradient)
-ad.primitive_transposes[tangent_p] = _tangent_transpose
-ad.primitive_transposes[gradient_p] = _gradient_transpose
-for _primitive in (statistics_p, tangent_p, gradient_p):
-    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+for _operation in (statistics, tangent, gradient):
+    _operation.def_batching(functools.partial(_batch, _operation))

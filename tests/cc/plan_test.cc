@@ -50,18 +50,18 @@ void CheckEmbedding() {
   CHECK(int64_t{sort.tiles} * sort.tile_length >= rows &&
         (sort.tiles - 1ll) * sort.tile_length < rows);
 
-  for (const int32_t max_slices : {1, 7, 2048}) {
-    ScatterArgs args = {};
-    args.lookup.count = args.lookup.rows = rows;
+  for (const int32_t max_slices : {1, 7, kMaxSlices}) {
+    SumArgs args = {};
+    args.slots = rows;
     args.max_slices = max_slices;
-    CHECK(rows >> (args.SortPasses() * kDigitBits) == 0);
     const SumPlan sum = PlanSum(rows, args.SliceLength(), width);
     CHECK(sum.slices <= max_slices && int64_t{sum.slices} * sum.slice_length >= rows);
     CHECK((sum.slices - 1ll) * sum.slice_length < rows);
-    CHECK(sum.sum_blocks * cuda::kThreads >= sum.slices * width);
-    CHECK(int64_t{sum.merge_chunks} * sum.merge_lanes >= width &&
-          cuda::kThreads % sum.merge_lanes == 0);
+    CHECK(sum.blocks * cuda::kThreads >= sum.slices * width && sum.blocks <= cuda::kMaxBlocks);
   }
+  CHECK(rows >> (SortPasses(rows) * kDigitBits) == 0);
+  const DotPlan dot = PlanDot(rows, width);
+  CHECK(dot.blocks * cuda::kThreads >> dot.lanes_log2 >= rows && dot.blocks <= cuda::kMaxBlocks);
   CHECK(int64_t{RowsPerFillShare(rows, width * 2, 9)} * 9 <= rows);
 }
 

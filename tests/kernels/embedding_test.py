@@ -25,7 +25,7 @@ class EmbeddingTest(support.TestCase):
             lookup = functools.partial(api.embedding, ids=ids, dtype=dtype, padding_idx=padding_idx)
             return *jax.jvp(lookup, (table,), (tangent,)), *jax.vjp(lookup, table)[1](cotangent)
 
-        kernels = ("gather", "scatter_sum") if api is jaxlp else ()
+        kernels = ("gather", "sum_rows") if api is jaxlp else ()
         rows, d_rows, gradient = self.run_kernels(
             kernels, derivatives, table, ids, tangent, cotangent
         )

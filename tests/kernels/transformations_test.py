@@ -16,7 +16,7 @@ ROWS, CLASSES, TOKENS = 4, 5, 6
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
 FORWARD = ("gather", "cross_entropy_statistics")
 TANGENT = (*FORWARD, "cross_entropy_tangent")
-GRADIENT = (*FORWARD, "cross_entropy_gradient", "scatter_sum")
+GRADIENT = (*FORWARD, "cross_entropy_gradient", "sum_rows")
 
 
 def bigram_loss(table, ids, labels, weights, class_weights):

@@ -1,0 +1,143 @@
+// The inner loops of cross-entropy on the CPU, over part of one row.
+#pragma once
+
+#include "cc/cpu/convert.h"
+#include "cc/cpu/memory.h"
+#include "cc/cross_entropy/math.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+using cross_entropy::kSkipRow;
+using M = Arithmetic;
+using PartialStatistics = cross_entropy::PartialStatistics<M>;
+
+// Columns that are summed lane by lane before they join a row's total. As floats they fit in L1.
+constexpr int kBlock = 2048;
+constexpr int kPrefetchBytes = 8192;
+
+// Columns [begin, begin + length) of a row. The pointers that go with it point at column `begin`.
+struct Span {
+  int32_t row, label;
+  int64_t begin, length;
+
+  // Outside [0, length) if the label is elsewhere.
+  JAXLP_INLINE int64_t LabelIndex() const { return label - begin; }
+  JAXLP_INLINE bool HasLabel() const { return 0 <= LabelIndex() && LabelIndex() < length; }
+  JAXLP_INLINE const float* Weights(const cross_entropy::Rows& rows) const {
+    return rows.class_weights ? rows.Weights(row) + begin : nullptr;
+  }
+};
+
+template <typename Count>
+JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t index, Count count) {
+  return weights ? Load(weights + index, count) : Keep(M::Splat(1), count, 0);
+}
+
+// Calls `body` with `flag` as a compile-time constant, which keeps its test out of inner loops.
+template <typename Body>
+JAXLP_INLINE void Specialized(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+// Two passes over at most a block: its maximum, then one exponential for each element.
+template <typename T, typename Shape>
+JAXLP_INLINE void AddSpan(const cross_entropy::StatisticsArgs& args, Shape shape, Span span,
+                          const T* logits, PartialStatistics& partial) {
+  alignas(Vec) float z[kBlock];
+  Vec top = M::Splat(-kInfinity), other_top = top;
+  ForEachVector(0, span.length, [&](int64_t i, auto count) {
+    const Vec shaped = Keep(shape(Load(logits + i, count)).z, count, -kInfinity);
+    Store(z + i, shaped);
+    const Vec raised = Max(top, shaped);  // Taking turns halves the chain of dependencies.
+    top = other_top, other_top = raised;
+  });
+  const float max = MaxOfLanes(Max(top, other_top));
+  if (args.find_argmax && max > partial.max) {
+    int first = 0;
+    while (z[first] != max) ++first;
+    partial.OfferArgmax(max, span.begin + first);
+  }
+  partial.RaiseMax(max);
+  const float shift = partial.Shift();
+
+  if (args.rows.smoothing) {
+    const float* weights = span.Weights(args.rows);
+    Vec gap = {}, weight = {};
+    ForEachVector(0, span.length, [&](int64_t i, auto count) {
+      const Vec weights_here = WeightsAt(weights, i, count);
+      gap = M::Fma(weights_here, Keep(shift - Load(z + i), count, 0), gap);
+      weight += weights_here;
+    });
+    partial.gap += SumOfLanes(gap);
+    partial.weight += SumOfLanes(weight);
+  }
+  if (span.HasLabel()) {
+    const int index = span.LabelIndex(), lane = index % kLanes;
+    args.sums.label_logit[span.row] = z[index];
+    // A whole vector, because a narrower store would stall the load that follows.
+    Store(z + index - lane, LaneIndex() == lane ? M::Splat(-kInfinity) : Load(z + index - lane));
+  }
+  Vec rest = {};
+  ForEachVector(0, RoundUp(span.length, kLanes), [&](int64_t i, auto) {
+    Prefetch(logits + i, kPrefetchBytes);
+    rest += M::Exp(Load(z + i) - shift);
+  });
+  partial.rest += SumOfLanes(rest);
+}
+
+template <typename T, typename Shape>
+JAXLP_INLINE void AddSpan(const cross_entropy::TangentArgs& args, Shape shape, Span span,
+                          const T* logits, cross_entropy::PartialTangent& partial) {
+  const T* tangent = static_cast<const T*>(args.tangent) + args.rows.Offset(span.row) + span.begin;
+  const float* weights = span.Weights(args.rows);
+  const float max = args.max[span.row];
+  Specialized(args.rows.smoothing, [&](auto smoothing) {
+    Vec rest = {}, gap = {};
+    ForEachVector(0, span.length, [&](int64_t i, auto count) {
+      Prefetch(logits + i, kPrefetchBytes);
+      Prefetch(tangent + i, kPrefetchBytes);
+      const auto logit = shape(Load(logits + i, count));
+      Vec dz = logit.slope * Load(tangent + i, count);
+      if (smoothing) gap = M::Fma(WeightsAt(weights, i, count), dz, gap);
+      if (const uint64_t lane = span.LabelIndex() - i;
+          __builtin_expect(lane < uint64_t(count), false)) {
+        const auto at_label = LaneIndex() == static_cast<int32_t>(lane);
+        args.sums.label_logit[span.row] = SumOfLanes(at_label ? dz : Vec{});
+        dz = at_label ? Vec{} : dz;
+      }
+      rest = M::Fma(M::Exp(Keep(logit.z - max, count, 0)), dz, rest);
+    });
+    partial.Merge({SumOfLanes(rest), smoothing ? -SumOfLanes(gap) : 0});
+  });
+}
+
+template <typename T, typename Out, typename Shape>
+JAXLP_INLINE void WriteGradient(const cross_entropy::GradientArgs& args, Shape shape, Span span,
+                                const T* logits, Out* gradient) {
+  const float* weights = span.Weights(args.rows);
+  const float max = args.max[span.row];
+  const float per_rest = args.cotangents.rest[span.row];
+  const Vec per_label = M::Splat(args.cotangents.label_logit[span.row]);
+  const Vec per_weight = M::Splat(-args.cotangents.gap[span.row]);
+  const int64_t live = span.label == kSkipRow
+                           ? 0
+                           : Max<int64_t>(Min(span.length, args.rows.Classes() - span.begin), 0);
+
+  Specialized(args.rows.smoothing, [&](auto smoothing) {
+    ForEachVector(0, live, [&](int64_t i, auto count) {
+      Prefetch(logits + i, kPrefetchBytes);
+      const auto logit = shape(Load(logits + i, count));
+      Vec dz = per_rest * M::Exp(Keep(logit.z - max, count, 0));
+      if (const uint64_t lane = span.LabelIndex() - i; __builtin_expect(lane < kLanes, false)) {
+        dz = LaneIndex() == static_cast<int32_t>(lane) ? per_label : dz;
+      }
+      if (smoothing) dz = M::Fma(per_weight, WeightsAt(weights, i, count), dz);
+      Store(gradient + i, dz * logit.slope, count);
+    });
+  });
+  if (live < span.length) memset(gradient + live, 0, (span.length - live) * sizeof(Out));
+}
+
+}  // namespace
+}  // namespace jaxlp::cpu

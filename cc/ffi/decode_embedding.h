@@ -1,0 +1,107 @@
+// From a custom call to an embedding kernel's arguments, in the order of _primitives/rows.py.
+#pragma once
+
+#include "cc/embedding/plan.h"
+#include "cc/ffi/operands.h"
+
+namespace jaxlp::ffi {
+
+// An operand with a value for each slot is [..., 1], or [..., 0] where it is left out.
+inline embedding::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_t slots,
+                                  int32_t width, int64_t padding_id) {
+  const int32_t count = matrices.Leading(2), rows = matrices.Leading(1);
+  Require(count > 0 ? slots % count == 0 : slots == 0, "ids", "divide evenly among the matrices");
+  return {matrices.FloatType(),
+          matrices.Matrix(matrices.FloatType(), rows, width),
+          ids.Optional<int32_t>(slots),
+          padding_id,
+          rows,
+          matrices.FromEnd(1),
+          slots / Max(count, 1),
+          width};
+}
+
+inline embedding::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
+  using namespace embedding;
+  const int64_t words = int64_t{2} * slots * sizeof(Entry) / sizeof(int32_t);
+  return {reinterpret_cast<Entry*>(call.Output("entries").Vector<int32_t>(words)),
+          call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits)};
+}
+
+inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
+  const Operand table = call.Input("table"), ids = call.Input("ids"), out = call.Output("out");
+  const int32_t slots = ids.Leading(1), width = table.FromEnd(0);
+  embedding::Side from =
+      DecodeSide(table, ids, slots, width, Attribute<int64_t>(attributes, "padding_id"));
+  // A lookup's value, unlike its tangent, has the stored row for padding and NaNs for bad ids.
+  const bool linear = Attribute<bool>(attributes, "linear");
+  if (!linear && 0 <= from.padding_id && from.padding_id < from.rows_per_matrix)
+    from.padding_id = int64_t{1} << 32;
+  return {slots, from, linear ? 0 : kNan, out.FloatType(),
+          out.Matrix(out.FloatType(), slots, width)};
+}
+
+inline embedding::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes) {
+  const Operand left = call.Input("left"), right = call.Input("right");
+  const Operand left_ids = call.Input("left_ids"), right_ids = call.Input("right_ids");
+  const int32_t slots = left_ids.Leading(1), width = left.FromEnd(0);
+  return {
+      slots,
+      DecodeSide(left, left_ids, slots, width, Attribute<int64_t>(attributes, "left_padding_id")),
+      DecodeSide(right, right_ids, slots, width,
+                 Attribute<int64_t>(attributes, "right_padding_id")),
+      call.Output("out").Vector<float>(slots)};
+}
+
+inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& attributes,
+                                         bool accumulate) {
+  const Operand from = call.Input("from"), to = call.Output("to");
+  const Operand from_ids = call.Input("from_ids"), to_ids = call.Input("to_ids");
+  const int32_t slots = from_ids.Leading(1), width = from.FromEnd(0);
+  embedding::SumArgs args = {};
+  args.slots = slots;
+  args.from =
+      DecodeSide(from, from_ids, slots, width, Attribute<int64_t>(attributes, "from_padding_id"));
+  args.to = DecodeSide(to, to_ids, slots, width, Attribute<int64_t>(attributes, "to_padding_id"));
+  args.weights = call.Input("weights").Optional<float>(slots);
+  args.bad_value = Attribute<bool>(attributes, "linear") ? 0 : kNan;
+  args.ascending = Attribute<bool>(attributes, "ascending");
+  args.accumulate = accumulate;
+
+  args.sort = DecodeSortSpace(call, slots);
+  const Operand partials = call.Output("partials");
+  args.max_slices = partials.Leading(1) / 2;
+  Require(0 < args.max_slices && args.max_slices <= embedding::kMaxSlices, "partials",
+          "hold 1 to 65536 slices");
+  args.partials = static_cast<float*>(partials.Matrix(DType::kF32, 2 * args.max_slices, width));
+  if (accumulate) {
+    const void* table = call.Input("table").Matrix(args.to.dtype, args.to.rows, width);
+    Require(table == args.to.data || to.Size() == 0, "table", "be aliased to the result");
+    args.seeds = call.Input("seeds").Optional<int32_t>(int64_t{2} * to.Leading(2));
+  } else {
+    args.touched = call.Output("touched").Vector<uint8_t>(args.to.rows);
+  }
+  return args;
+}
+
+inline embedding::SumArgs DecodeSum(Operands& call, const xla::Dictionary& attributes) {
+  return DecodeSumOrAdd(call, attributes, /*accumulate=*/false);
+}
+
+inline embedding::SumArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
+  return DecodeSumOrAdd(call, attributes, /*accumulate=*/true);
+}
+
+inline embedding::DistinctArgs DecodeDistinct(Operands& call, const xla::Dictionary&) {
+  const Operand ids = call.Input("ids");
+  const int32_t length = ids.FromEnd(0);
+  return {ids.Leading(1),
+          length,
+          call.Input("table_shape").FromEnd(1),
+          ids.Vector<int32_t>(ids.Size()),
+          call.Output("distinct").Vector<int32_t>(ids.Size()),
+          call.Output("places").Vector<int32_t>(ids.Size()),
+          DecodeSortSpace(call, length)};
+}
+
+}  // namespace jaxlp::ffi

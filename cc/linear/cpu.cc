@@ -1,0 +1,223 @@
+// The linear loss on CPUs with bf16 dot products.
+#include "cc/cpu/kernels.h"
+#include "cc/cpu/simd.h"
+
+#if JAXLP_ISA == JAXLP_AVX512_BF16
+
+#include "cc/cross_entropy/cpu_spans.h"
+#include "cc/linear/cpu_matmul.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+using linear::kWave;
+using linear::Scratch;
+
+constexpr int64_t kColumns = linear::kBlock;
+// Tokens whose logits are multiplied at once, and are then still in L2 for the statistics.
+constexpr int64_t kTokenGroup = 192;
+// Every task here is worth a thread.
+constexpr int64_t kTaskBytes = 1 << 20;
+
+template <typename Body>
+void ForEachTask(Pool& pool, int64_t count, Body body) {
+  ParallelFor(pool, count, kTaskBytes, [&](int64_t begin, int64_t end, int worker) {
+    for (int64_t task = begin; task < end; ++task) body(task, worker);
+  });
+}
+
+// What both directions work on, without the skipped tokens at its end or the padding of the head.
+struct Chunk : linear::Projection {
+  const cross_entropy::Rows& rows;
+  int64_t tokens, classes;
+  Scratch layout;
+
+  Chunk(const linear::Projection& projection, const cross_entropy::Rows& rows)
+      : Projection(projection),
+        rows(rows),
+        tokens(rows.count),
+        classes(rows.Classes()),
+        layout(rows.count, depth, rows.width) {
+    while (tokens > 0 && rows.labels[tokens - 1] == kSkipRow) --tokens;
+  }
+
+  Matrix Hidden() const { return {hidden, depth, tokens, depth}; }
+  // From one class and one hidden unit on.
+  Matrix Head(int64_t column, int64_t unit) const {
+    return head_transposed ? Matrix{head, rows.width, depth, classes}.From(unit, column)
+                           : Matrix{head, depth, classes, depth}.From(column, unit);
+  }
+  float* Logits(int64_t column, int64_t token) const {
+    return logits + column * rows.count + token * kColumns;
+  }
+  Span SpanAt(int64_t token, int64_t column, int64_t length) const {
+    return {static_cast<int32_t>(token), rows.labels[token], column, length};
+  }
+
+  template <typename T>
+  T* ScratchAt(int64_t bytes) const {
+    return reinterpret_cast<T*>(scratch + bytes);
+  }
+};
+
+template <typename Shape>
+void ForwardBlock(const linear::ForwardArgs& args, const Chunk& chunk, Shape shape, int64_t column,
+                  int worker, PartialStatistics* partials) {
+  const Panels head = {chunk.ScratchAt<uint32_t>(worker * Scratch::kPerWorker), kPass / 2};
+  const int64_t length = Min(kColumns, chunk.classes - column);
+  for (int64_t unit = 0; unit < chunk.depth; unit += kPass) {
+    head.Pack(chunk.Head(column, unit), !chunk.head_transposed, Min(kPass, chunk.depth - unit),
+              length);
+    for (int64_t first = 0; first < chunk.tokens; first += kTokenGroup) {
+      const Matrix hidden = chunk.Hidden().From(first, unit).First(kTokenGroup, kPass);
+      Multiply(hidden, head, {chunk.Logits(column, first), kColumns, length}, /*add=*/unit > 0);
+      if (unit + kPass < chunk.depth) continue;
+      for (int64_t token = first; token < first + hidden.rows; ++token) {
+        float* logits = chunk.Logits(column, token);
+        ForEachVector(0, args.bias ? length : 0, [&](int64_t i, auto count) {
+          Store(logits + i, Load(logits + i, count) + Load(args.bias + column + i, count), count);
+        });
+        PartialStatistics partial;
+        const Span span = chunk.SpanAt(token, column, length);
+        if (span.label != kSkipRow) AddSpan(args.statistics, shape, span, logits, partial);
+        partials[token] = partial;
+      }
+    }
+  }
+}
+
+template <typename Shape>
+void Forward(Pool& pool, const linear::ForwardArgs& args, Shape shape) {
+  const Chunk chunk(args.projection, args.statistics.rows);
+  const int64_t blocks = chunk.tokens > 0 ? CeilDiv(chunk.classes, kColumns) : 0;
+  auto* partials = chunk.ScratchAt<PartialStatistics>(chunk.layout.partials);
+  AdviseHugePages(chunk.logits, blocks * kColumns * chunk.rows.count * sizeof(float));
+  AdviseHugePages(chunk.scratch, chunk.layout.bytes);
+  ForEachTask(pool, blocks, [&](int64_t block, int worker) {
+    ForwardBlock(args, chunk, shape, block * kColumns, worker, partials + block * chunk.tokens);
+  });
+  ParallelFor(pool, chunk.rows.count, blocks * kCacheLine, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      PartialStatistics total;
+      for (int64_t block = 0; block < blocks && token < chunk.tokens; ++block)
+        total.Merge(partials[block * chunk.tokens + token]);
+      total.Write(args.statistics, token, chunk.rows.labels[token]);
+    }
+  });
+}
+
+class Backward {
+ public:
+  explicit Backward(const linear::BackwardArgs& args)
+      : args_(args),
+        chunk_(args.projection, args.loss.rows),
+        hidden_panels_{chunk_.ScratchAt<uint32_t>(chunk_.layout.hidden),
+                       RoundUp(chunk_.tokens, 32) / 2},
+        head_panels_{chunk_.ScratchAt<uint32_t>(chunk_.layout.head), kWave / 2} {}
+
+  template <typename Shape>
+  void Run(Pool& pool, Shape shape) {
+    const int64_t width = chunk_.rows.width, depth = chunk_.depth;
+    AdviseHugePages(chunk_.scratch, chunk_.layout.bytes);
+    if (args_.hidden_gradient)
+      memset(args_.hidden_gradient, 0, chunk_.rows.count * depth * sizeof(float));
+    if (args_.head_gradient) {
+      AdviseHugePages(args_.head_gradient, width * depth * sizeof(float));
+      if (chunk_.head_transposed) {
+        transposed_hidden_ =
+            Transposed(chunk_.Hidden(), chunk_.ScratchAt<BF16>(chunk_.layout.hidden));
+      } else {
+        hidden_panels_.Pack(chunk_.Hidden(), /*transposed=*/false, chunk_.tokens, depth);
+      }
+    }
+    for (int64_t wave = 0; wave < width; wave += kWave) {
+      const int64_t length = Min(kWave, width - wave);
+      ForEachTask(pool, CeilDiv(length, kColumns), [&](int64_t block, int worker) {
+        RunBlock(shape, wave + block * kColumns, worker);
+      });
+      if (args_.hidden_gradient) AddToHiddenGradient(pool, length);
+    }
+  }
+
+ private:
+  BF16* GradientAt(int64_t token, int64_t column) const {
+    return chunk_.ScratchAt<BF16>(chunk_.layout.gradient) + token * Scratch::kGradientStride +
+           column % kWave;
+  }
+  Matrix Gradient(int64_t column, int64_t length) const {
+    return {GradientAt(0, column), Scratch::kGradientStride, chunk_.tokens, length};
+  }
+
+  template <typename Shape>
+  void RunBlock(Shape shape, int64_t column, int worker) const {
+    for (int64_t token = 0; token < chunk_.tokens; ++token) {  // Zeros follow the last class.
+      WriteGradient(args_.loss, shape, chunk_.SpanAt(token, column, kColumns),
+                    chunk_.Logits(column, token), GradientAt(token, column));
+    }
+    const Matrix gradient = Gradient(column, Min(kColumns, chunk_.rows.width - column));
+    if (args_.bias_gradient) WriteBiasGradient(gradient, column);
+    if (args_.head_gradient) AddToHeadGradient(gradient, column, worker);
+    if (args_.hidden_gradient) {
+      head_panels_.From(column % kWave / 2, 0)
+          .Pack(chunk_.Head(column, 0), chunk_.head_transposed, kColumns, chunk_.depth);
+    }
+  }
+
+  void WriteBiasGradient(Matrix gradient, int64_t column) const {
+    ForEachVector(0, gradient.columns, [&](int64_t i, auto count) {
+      Vec sum = {};
+      for (int64_t token = 0; token < gradient.rows; ++token)
+        sum += Load(gradient.From(token, i).data);
+      Store(args_.bias_gradient + column + i, sum, count);
+    });
+  }
+
+  void AddToHeadGradient(Matrix gradient, int64_t column, int worker) const {
+    const int64_t own = worker * Scratch::kPerWorker, depth = chunk_.depth;
+    for (int64_t first = 0; first == 0 || first < gradient.rows; first += kPass) {
+      const Matrix part = gradient.From(first, 0).First(kPass, kColumns);
+      const bool add = args_.add_to_head_gradient || first > 0;
+      if (chunk_.head_transposed) {
+        const Panels panels = {chunk_.ScratchAt<uint32_t>(own), kPass / 2};
+        panels.Pack(part, /*transposed=*/false, part.rows, part.columns);
+        Multiply(transposed_hidden_.From(0, first).First(depth, kPass), panels,
+                 {args_.head_gradient + column, chunk_.rows.width, part.columns}, add);
+      } else {
+        Multiply(Transposed(part, chunk_.ScratchAt<BF16>(own)), hidden_panels_.From(first / 2, 0),
+                 {args_.head_gradient + column * depth, depth, depth}, add);
+      }
+    }
+  }
+
+  void AddToHiddenGradient(Pool& pool, int64_t length) const {
+    const int64_t depth = chunk_.depth, panels = CeilDiv(depth, kPanel);
+    ForEachTask(pool, CeilDiv(chunk_.tokens, kTokenGroup) * panels, [&](int64_t task, int) {
+      const int64_t first = task / panels * kTokenGroup, unit = task % panels * kPanel;
+      Multiply(Gradient(0, length).From(first, 0).First(kTokenGroup, kWave),
+               head_panels_.From(0, unit),
+               {args_.hidden_gradient + first * depth + unit, depth, Min(kPanel, depth - unit)},
+               /*add=*/true);
+    });
+  }
+
+  const linear::BackwardArgs& args_;
+  Chunk chunk_;
+  Panels hidden_panels_, head_panels_;
+  Matrix transposed_hidden_ = {};
+};
+
+}  // namespace
+
+void RunWithBf16Products(Pool& pool, const linear::ForwardArgs& args) {
+  cross_entropy::WithShaper<M>(args.statistics.rows,
+                               [&](auto shape) { Forward(pool, args, shape); });
+}
+
+void RunWithBf16Products(Pool& pool, const linear::BackwardArgs& args) {
+  cross_entropy::WithShaper<M>(args.loss.rows,
+                               [&](auto shape) { Backward(args).Run(pool, shape); });
+}
+
+}  // namespace jaxlp::cpu
+
+#endif
