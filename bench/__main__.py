@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import torch
 
-from bench import cross_entropy, embedding, timing
+from bench import cross_entropy, embedding, embedding_bag, linear_cross_entropy, timing
 from bench.workload import DEVICE, Workload
 from jaxlp._primitives import backends
 
@@ -34,12 +34,12 @@ def _run(name: str, workload: Workload, copy_rate: float) -> dict[str, Any]:
     print(name)
     for contender, found in contenders.items():
         seconds = found["seconds"]
-        rate = workload.least_bytes / seconds
+        rate, ratio = workload.least_bytes / seconds, seconds / contenders["jaxlp"]["seconds"]
         speed = f"{rate / 1e9:8.1f} GB/s {rate / copy_rate:5.0%} of a copy"
         if workload.flops:
             speed = f"{workload.flops / seconds / 1e9:8.0f} GFLOP/s"
         print(
-            f"  {contender:20}{seconds * 1e3:10.4f} ms {seconds / contenders['jaxlp']['seconds']:6.2f}x"
+            f"  {contender:20}{seconds * 1e3:10.4f} ms {ratio:6.2f}x"
             f" {speed}  scratch {found['scratch_bytes']:>14,} B  error {found['error']:.1e}",
             flush=True,
         )
@@ -51,7 +51,12 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="a regex over workloads' names")
     parser.add_argument("--json", type=pathlib.Path, help="where to write the results")
     arguments = parser.parse_args()
-    suite = cross_entropy.suite() | embedding.suite()
+    suite = (
+        cross_entropy.suite()
+        | embedding.suite()
+        | linear_cross_entropy.suite()
+        | embedding_bag.suite()
+    )
     names = [name for name in suite if re.search(arguments.pattern, name)]
     if not names:
         parser.error("the pattern matches none of:\n" + "\n".join(suite))

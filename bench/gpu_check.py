@@ -36,6 +36,7 @@ class Check:
             "JAX_PLATFORMS": "cpu" if rehearsal else "cuda,cpu",
             "CUDAARCHS": "90-real" if rehearsal else "native",
             "JAXLP_TEST_HUGE": "" if rehearsal else "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The host has many, which warn.
             "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count()),
         }
 
@@ -111,7 +112,16 @@ def main() -> int:
         ".",
         seconds=150,
     )
-    pytest = python, "-m", "pytest", "-q", "--tb=short", "--import-mode=append"
+    pytest = (
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--import-mode=append",
+        "-p",
+        "xdist.plugin",
+    )
     workers = f"--numprocesses={max((os.cpu_count() or 1) // 2, 2)}"
     commands = {"tests": [*pytest, workers, "tests/kernels"]}
     for tool in () if arguments.rehearse else ("memcheck", "racecheck", "synccheck"):

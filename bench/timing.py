@@ -48,7 +48,7 @@ def _error(results: Any, exact: torch.Tensor) -> float:
     return float((rows.double() - exact).norm() / exact.norm())
 
 
-def _in_jax(function: Function, copies: Sequence[Any], exact: torch.Tensor) -> _Contender:
+def _in_jax(function: Function, copies: Sequence[Any], workload: Workload) -> _Contender:
     def one_after_another(copies: Sequence[Any]) -> list[Any]:
         results = [function(*copies[0])]
         for inputs in copies[1:]:
@@ -56,11 +56,19 @@ def _in_jax(function: Function, copies: Sequence[Any], exact: torch.Tensor) -> _
             results.append(function(*inputs))
         return results
 
-    once = jax.jit(function).lower(*copies[0]).compile()
+    once = jax.jit(function, donate_argnums=[0] * workload.in_place).lower(*copies[0]).compile()
+    inputs = [copies[0][0].copy(), *copies[0][1:]] if workload.in_place else copies[0]
+
+    def launch() -> Any:
+        results = once(*inputs)
+        if workload.in_place:
+            inputs[0] = results
+        return results
+
     memory: Any = once.memory_analysis()
-    scratch, error = memory.temp_size_in_bytes, _error(once(*copies[0]), exact)
+    scratch, error = memory.temp_size_in_bytes, _error(launch(), workload.exact)
     if len(copies) == 1:
-        return _Contender(lambda: once(*copies[0]), jax.block_until_ready, scratch, error)
+        return _Contender(launch, jax.block_until_ready, scratch, error)
     chain = jax.jit(one_after_another).lower(copies).compile()
     return _Contender(lambda: chain(copies), jax.block_until_ready, scratch, error)
 
@@ -78,32 +86,46 @@ def _torch_scratch_bytes(run: Callable[[], Any]) -> int:
     return max(held) - held[-1]
 
 
-def _in_torch(function: Function, copies: Sequence[Any], exact: torch.Tensor) -> _Contender:
-    error = _error(function(*copies[0]), exact)
+def _waits_for_the_device(run: Callable[[], Any]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def _wait_for_torch(_results: Any) -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def _in_torch(function: Function, copies: Sequence[Any], workload: Workload) -> _Contender:
+    error = _error(function(*copies[0]), workload.exact)
     scratch = _torch_scratch_bytes(lambda: function(*copies[0]))
-    if DEVICE == "cpu":
-        return _Contender(lambda: function(*copies[0]), lambda _: None, scratch, error)
+    if len(copies) == 1:
+        return _Contender(lambda: function(*copies[0]), _wait_for_torch, scratch, error)
+    if _waits_for_the_device(lambda: function(*copies[0])):
+        return _Contender(lambda: [function(*x) for x in copies], _wait_for_torch, scratch, error)
     graph = torch.cuda.CUDAGraph()  # Leaves Python's share out of PyTorch's time.
     with torch.cuda.graph(graph):
         results = [function(*inputs) for inputs in copies]
-    return _Contender(
-        graph.replay, lambda _, keep=results: torch.cuda.synchronize(), scratch, error
-    )
+    return _Contender(graph.replay, lambda _: _wait_for_torch(results), scratch, error)
 
 
 def measure(workload: Workload) -> dict[str, dict[str, float]]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     count = 1
-    if DEVICE == "cuda" and not workload.flops:
+    if DEVICE == "cuda" and not workload.flops and not workload.in_place:
         count = min(-(-_GPU_BYTES_PER_LAUNCH // workload.least_bytes), _MAX_COPIES)
     tensors = [workload.inputs, *([x.clone() for x in workload.inputs] for _ in range(count - 1))]
     arrays = jax.tree.map(
         lambda x: jax.dlpack.from_dlpack(x.int() if x.dtype == torch.long else x), tensors
     )
-    contenders = {name: _in_jax(f, arrays, workload.exact) for name, f in workload.in_jax.items()}
-    contenders |= {
-        name: _in_torch(f, tensors, workload.exact) for name, f in workload.in_torch.items()
-    }
+    contenders = {name: _in_jax(f, arrays, workload) for name, f in workload.in_jax.items()}
+    contenders |= {name: _in_torch(f, tensors, workload) for name, f in workload.in_torch.items()}
 
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _, name in itertools.product(range(ROUNDS), contenders):
@@ -122,6 +144,5 @@ def copy_bytes_per_second() -> float:
     """Bytes read plus bytes written, between buffers far larger than any cache."""
     source = torch.rand(2**28 if DEVICE == "cuda" else 2**27, device=DEVICE)
     target = source.clone()
-    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-    copy = _Contender(lambda: target.copy_(source), lambda _: wait(), 0, 0)
+    copy = _Contender(lambda: target.copy_(source), _wait_for_torch, 0, 0)
     return 2 * source.nbytes / statistics.median(s for _ in range(ROUNDS) for s in copy.seconds())

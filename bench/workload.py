@@ -23,6 +23,7 @@ class Workload:
       in_jax: functions to jit, by name. One is named "jaxlp".
       in_torch: functions to call as they are, by name.
       flops: for work that is bound by arithmetic.
+      in_place: the result takes the place of the first input.
     """
 
     inputs: Sequence[torch.Tensor]
@@ -31,6 +32,7 @@ class Workload:
     in_jax: dict[str, Function]
     in_torch: dict[str, Function] = dataclasses.field(default_factory=dict)
     flops: int = 0
+    in_place: bool = False
 
 
 # Workloads by name. Each is built only when its turn comes.

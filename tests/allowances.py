@@ -1,8 +1,15 @@
 """Every comparison that gets more room than `assert_accurate`'s default, in roundings, and why."""
 
 ALLOWANCES = {
-    # The tangent of the logits, or their cotangent, is itself rounded to 16 bits on the way.
-    "two 16-bit roundings": 2.2,
     # Sums of terms of both signs, each with an f32 kernel's error, in which the terms cancel.
     "f32 higher derivative": 512,
+    # In the head's gradient the labels' terms are hundreds of times the median element, and in a
+    # Hessian product they cancel down to it.
+    "f32 head of many classes": 4096,
+    # The gradient of a weighted mean in a weight is a row's inner product less the mean's. In a bag
+    # of one, the two cancel exactly.
+    "weights of a mean": 512,
+    # The contract rounds the logits' gradient to 16 bits before the backward products. An element
+    # is then a sum of rounded terms, which may be several times larger than itself.
+    "products of a rounded gradient": 8,
 }

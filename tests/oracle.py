@@ -94,3 +94,73 @@ class CrossEntropy:
 
     def gradient(self, cotangent=1.0):
         return self._gradient * f64(cotangent)[..., None]
+
+
+class LinearCrossEntropy(CrossEntropy):
+    """`head` is `[V, D]`. Products round it to `hidden`'s dtype, unless the inputs are complex."""
+
+    def __init__(self, hidden, head, bias, labels, **options):
+        if not np.iscomplexobj(hidden):
+            head = np.asarray(head).astype(hidden.dtype)
+        self._hidden, self._head = f64(hidden), f64(head)
+        super().__init__(self._hidden @ self._head.T + f64(bias), labels, **options)
+
+    def gradients(self, cotangent=1.0):
+        d_logits = self.gradient(cotangent)
+        flat = d_logits.reshape(-1, len(self._head))
+        return (
+            d_logits @ self._head,
+            flat.T @ self._hidden.reshape(len(flat), -1 if len(flat) else self._head.shape[1]),
+            flat.sum(0),
+        )
+
+
+class Bags:
+    """Pools `ids[begin:end]` for each pair of `bounds`, one bag at a time. Ids are valid or padding."""
+
+    def __init__(
+        self,
+        table,
+        ids,
+        bounds,
+        weights=None,
+        *,
+        mode="sum",
+        padding_idx=None,
+        max_norm=None,
+        scale_grad_by_freq=False,
+    ):
+        table, ids = f64(table), np.asarray(ids).ravel()
+        weights = np.ones(len(ids)) if weights is None else f64(weights).ravel()
+        slots = [np.arange(*pair)[ids[slice(*pair)] != padding_idx] for pair in bounds]
+        counts = np.bincount(ids[np.concatenate([np.zeros(0, int), *slots])], minlength=len(table))
+        self._shapes, self._bags, pooled = (table.shape, weights.shape), [], []
+        for bag in slots:
+            rows, shares = table[ids[bag]], weights[bag, None]
+            norms = np.sqrt((rows**2).sum(-1, keepdims=True))
+            clipped = norms.real > (max_norm or np.inf)
+            scales = np.where(clipped, (max_norm or 1) / np.where(clipped, norms, 1), 1)
+            rows = rows * scales
+            total = (shares.sum() or np.inf) if mode == "mean" else 1
+            if mode == "max" and len(bag):
+                shares = np.arange(len(bag))[:, None] == rows.real.argmax(0)
+            pooled.append((shares * rows).sum(0) / total)
+            radial = np.where(clipped, rows / (max_norm or 1), 0)
+            factors = scales / (counts[ids[bag], None] if scale_grad_by_freq else 1)
+            centred = rows - pooled[-1] if mode == "mean" else rows
+            self._bags.append((bag, ids[bag], shares / total, radial, factors, centred / total))
+        self.pooled = np.reshape(pooled, (len(bounds), table.shape[1]))
+
+    def gradients(self, cotangent):
+        """Of the table and of the flat weights."""
+        d_table, d_weights = (np.zeros(shape, self.pooled.dtype) for shape in self._shapes)
+        cotangents = f64(cotangent).reshape(self.pooled.shape)
+        for c, (bag, ids, shares, radial, factors, per_weight) in zip(
+            cotangents, self._bags, strict=True
+        ):
+            d_rows = shares * c
+            np.add.at(
+                d_table, ids, factors * (d_rows - radial * (radial * d_rows).sum(-1, keepdims=True))
+            )
+            d_weights[bag] = per_weight @ c
+        return d_table, d_weights

@@ -18,6 +18,15 @@ BF16, F16, F32 = (np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.f
 DTYPES = (BF16, F16, F32)
 
 
+# Each leaves a scalar function of one array as it is.
+WRAPPERS = {
+    "checkpoint": jax.checkpoint,
+    "cond": lambda f: lambda x: jax.lax.cond(x.sum() < 1e9, f, lambda _: 0.0, x),
+    "scan": lambda f: lambda x: jax.lax.map(f, jnp.stack([x, x])).mean(),
+    "closure": lambda f: lambda x: jax.lax.fori_loop(0, 2, lambda _, s: s + f(x) / 2, 0.0),
+}
+
+
 def kernels_in(program):
     """The jaxlp custom calls in the text of a lowered or compiled program, without the prefix."""
     return set(re.findall(r'(?:custom_call @|custom_call_target=")jaxlp_(\w+)', program))
@@ -44,6 +53,16 @@ class TestCase(parameterized.TestCase):
     def uphill(self, gradient, dtype=F32):
         """A random tangent whose inner product with `gradient` does not cancel to nothing."""
         return self.normal(np.shape(gradient), dtype, mean=3 * np.sign(gradient))
+
+    def batch(self, draw, mapped):
+        """Three draws of arguments that differ in `mapped`, then axes and arguments for `vmap`."""
+        shared = draw()
+        examples = [
+            [x if i in mapped else shared[i] for i, x in enumerate(draw())] for _ in range(3)
+        ]
+        columns = enumerate(zip(*examples, strict=True))
+        stacked = [np.stack(column, -1) if i in mapped else column[0] for i, column in columns]
+        return examples, [-1 if i in mapped else None for i in range(len(shared))], stacked
 
     def run_kernels(self, kernels, function, *arguments):
         """Runs `function` under jit, and asserts that its program calls exactly these kernels."""

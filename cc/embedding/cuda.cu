@@ -1,4 +1,6 @@
 // The embedding kernels that handle each slot by itself, on CUDA.
+#include <cmath>
+
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
 #include "cc/embedding/cuda_tile.h"

@@ -59,8 +59,8 @@ def _index(
 def _read(matrices: Array, ids: Array, side: Side, dtype: Any) -> tuple[Array, Array, Array]:
     index, padding, in_range = _index(matrices.shape, ids, side)
     wide = matrices.astype(sum_dtype(matrices.dtype, dtype))  # So that the transpose sums in f32.
-    if wide.shape[-2] == 0:
-        wide = jnp.pad(wide, [(0, 0)] * (wide.ndim - 2) + [(0, 1), (0, 0)])
+    if 0 in wide.shape[:-1]:  # JAX refuses to index an empty axis, even for no slots.
+        wide = jnp.pad(wide, [(0, int(size == 0)) for size in wide.shape[:-1]] + [(0, 0)])
     sharding = out_sharding(spec_of(ids), ids, matrices)
     return wide.at[index].get(mode="clip", out_sharding=sharding), padding, in_range
 

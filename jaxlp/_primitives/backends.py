@@ -11,6 +11,8 @@ import jax
 import jaxlib.version
 from jax import Array
 
+from jaxlp import _types
+
 REBUILD_WITH_CUDA = "JAXLP_CUDA=pypi pip install --force-reinstall --no-deps --no-cache-dir ."
 
 Type = tuple[Sequence[Any], Any]  # A shape and a dtype.
@@ -49,7 +51,8 @@ def call(
     """The custom call. cc/ffi/decode_*.h says what each kernel takes."""
     types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in (*results, *scratch)]
     run = jax.ffi.ffi_call(f"jaxlp_{kernel}", types, input_output_aliases=dict(aliases or {}))
-    return list(run(*operands, **attributes))[: len(results)]
+    varying = _types.varying_axes(*operands)  # `ffi_call` does not pass these on.
+    return [_types.varying_over(varying, x) for x in run(*operands, **attributes)[: len(results)]]
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

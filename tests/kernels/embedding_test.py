@@ -120,6 +120,26 @@ class EmbeddingTest(support.TestCase):
             values = np.append(values, F32.type([65519.996, 65520, 3.4e38, np.inf]))
             self.assert_same(jaxlp.embedding(values[None], 0, dtype=dtype), values.astype(dtype))
 
+    @parameterized.product(api=APIS, dtype=[BF16, F32])
+    def test_max_norm_and_frequency_scaling(self, api, dtype):
+        table, ids = self.normal((20, 16), dtype), self.zipf(200, 20)
+        table[ids[0]], cotangent = 0, self.normal((200, 16), dtype)
+        options = {"max_norm": 4.0, "scale_grad_by_freq": True}
+        exact = oracle.Bags(table, ids, [(i, i + 1) for i in range(200)], **options)
+        rows, push = jax.linearize(lambda t: api.embedding(t, ids, **options), table)
+        self.assert_close(rows, exact.pooled, dtype=dtype)
+        self.assert_close(
+            *jax.linear_transpose(push, table)(cotangent), exact.gradients(cotangent)[0]
+        )
+
+    def test_max_norm_of_huge_and_bad_rows(self):
+        table = jnp.array([[3e30, 4e30]])
+        rows, tangent = jax.jvp(
+            lambda t: jaxlp.embedding(t, [0, 1], max_norm=5), (table,), (table,)
+        )
+        self.assert_close(rows, [[3, 4], [np.nan, np.nan]])
+        self.assert_same(tangent[1], [0, 0])
+
     def test_same_bits_every_run(self):
         ids, cotangent = self.zipf(20_000, 100), self.normal((20_000, 32))
         _, pull = jax.vjp(lambda t: jaxlp.embedding(t, ids), jnp.zeros((100, 32)))

@@ -129,13 +129,9 @@ class DifferentiationTest(BigramTestCase):
         )
         self.assert_close(jax.jvp(gradient, (logits,), (tangent,))[1], exact, dtype=BF16)
 
-    @parameterized.named_parameters(
-        ("checkpoint", jax.checkpoint),
-        ("cond", lambda f: lambda x: jax.lax.cond(x.sum() < 1e9, f, lambda _: 0.0, x)),
-        ("scan", lambda f: lambda x: jax.lax.map(f, jnp.stack([x, x])).mean()),
-        ("closure", lambda f: lambda x: jax.lax.fori_loop(0, 2, lambda _, s: s + f(x) / 2, 0.0)),
-    )
-    def test_control_flow(self, wrap):
+    @parameterized.parameters(*support.WRAPPERS)
+    def test_control_flow(self, name):
+        wrap = support.WRAPPERS[name]
         gradient = self.run_kernels(GRADIENT, jax.grad(wrap(self.loss)), self.table)
         self.assert_close(gradient, self.gradient)
         push = functools.partial(jax.jvp, wrap(self.loss))
@@ -151,24 +147,9 @@ class BatchingTest(BigramTestCase):
         self.assert_close(values.ravel(), [value for value, _ in exact])
         self.assert_close(gradients.reshape(-1, ROWS, CLASSES), [gradient for _, gradient in exact])
 
-    @parameterized.parameters(
-        *((tuple(-1 if i == mapped else None for i in range(5)),) for mapped in range(5)),
-        ((0, 0, 0, 0, 0),),
-        ((1, 1, 0, None, 1),),
-    )
-    def test_vmap(self, axes):
-        shared = self.arguments()
-        examples = [
-            [
-                s if axis is None else own
-                for s, own, axis in zip(shared, self.arguments(), axes, strict=True)
-            ]
-            for _ in range(3)
-        ]
-        stacked = [
-            column[0] if axis is None else np.stack(column, axis)
-            for axis, *column in zip(axes, *examples, strict=True)
-        ]
+    @parameterized.parameters(*(((i,),) for i in range(5)), ((0, 1, 4),), (tuple(range(5)),))
+    def test_vmap(self, mapped):
+        examples, axes, stacked = self.batch(self.arguments, mapped)
         self.check(jax.vmap(jax.value_and_grad(bigram_loss), axes), stacked, examples)
 
     @parameterized.parameters((0, 1), (1, 0), (4, 2), (2, 4), (0, 4))

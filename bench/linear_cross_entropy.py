@@ -1,0 +1,97 @@
+"""The projection and the loss together: gradients, tangent and Hessian-vector product."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+import torch
+
+import jaxlp
+from bench import workload
+from bench.workload import DEVICE, Function, Suite, Workload
+
+
+def _summed(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+    losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, labels)
+    return jnp.where(labels < 0, 0, losses).sum(dtype=jnp.float32)
+
+
+def _plain(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+    return _summed(hidden, head, labels) / (labels >= 0).sum()
+
+
+def _mapped(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+    chunks = hidden.reshape(8, -1, hidden.shape[-1]), labels.reshape(8, -1)
+    sums = jax.lax.map(jax.checkpoint(lambda chunk: _summed(chunk[0], head, chunk[1])), chunks)
+    return sums.sum() / (labels >= 0).sum()
+
+
+def _in_torch(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(hidden @ head.T, labels)
+
+
+def _differentiated(mode: str, loss: Function, jvp: Function, grad: Function) -> Function:
+    """Takes the point, the labels, and then a tangent if `mode` needs one."""
+    if mode == "tangent":
+        return lambda x, w, y, *tangent: jvp(lambda x, w: loss(x, w, y), (x, w), tangent)
+    gradients = grad(loss, (0, 1))
+    if mode == "gradients":
+        return gradients
+    return lambda x, w, y, *tangent: jvp(lambda x, w: gradients(x, w, y)[1], (x, w), tangent)[1]
+
+
+def _workload(
+    mode: str, tokens: int, depth: int, classes: int, ignored: int, against_torch: bool
+) -> Workload:
+    point = [workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5)]
+    labels = workload.draw_ids("uniform", classes, tokens)
+    labels[:ignored] = -100
+    tangent = [] if mode == "gradients" else [x + x.roll(1, 0) for x in point]
+
+    def value_and_grad(loss: Function, argnums: tuple[int, ...]) -> Function:
+        return lambda *x: torch.func.grad_and_value(loss, argnums)(*x)[::-1]
+
+    oracle = _differentiated(mode, _in_torch, torch.func.jvp, value_and_grad)
+    wide, exact = [x.double() for x in point + tangent], torch.zeros((), dtype=torch.float64)
+    for part in torch.arange(ignored, tokens).split(1024):
+        results = oracle(
+            wide[0][part], wide[1], labels[part], *([wide[2][part], wide[3]] if tangent else [])
+        )
+        exact = exact + jax.tree.leaves(results)[-1] * len(part) / (tokens - ignored)
+
+    losses = {"jaxlp": jaxlp.linear_cross_entropy, "JAX": _plain, "JAX with lax.map": _mapped}
+    in_jax = {
+        name: _differentiated(mode, f, jax.jvp, jax.value_and_grad) for name, f in losses.items()
+    }
+    in_torch = {
+        name: workload.with_gradients(f, 2)
+        for name, f in workload.eager_and_compiled(_in_torch).items()
+    }
+    flops = (9 if mode == "Hessian product" else 3) * 2 * (tokens - ignored) * depth * classes
+    least_bytes = 2 * sum(x.nbytes for x in point)
+    return Workload(
+        [*point, labels, *tangent],
+        least_bytes,
+        exact,
+        in_jax,
+        in_torch if against_torch else {},
+        flops,
+    )
+
+
+def suite() -> Suite:
+    tokens = 1024 if DEVICE == "cpu" else 16384
+    cases = [
+        ("gradients", tokens, 768, 50257, 0, True),
+        ("gradients", tokens, 768, 50257, tokens // 2, False),
+        ("tangent", tokens, 768, 50257, 0, False),
+        ("Hessian product", tokens, 768, 50257, 0, False),
+    ]
+    if DEVICE == "cuda":
+        cases.append(("gradients", 32768, 4096, 128256, 0, False))
+    return {
+        "linear {}, {} x {} x {}".format(*case)
+        + (", half ignored" if case[4] else ""): functools.partial(_workload, *case)
+        for case in cases
+    }

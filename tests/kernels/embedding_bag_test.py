@@ -1,0 +1,266 @@
+"""Bags, their tangents and their gradients against float64."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from tests import oracle, support
+from tests.support import BF16, DTYPES, F32
+
+APIS, MODES, NAN = (jaxlp, jaxlp.reference), ("sum", "mean", "max"), np.nan
+TABLE = np.array([[1], [2], [4]], F32)
+
+
+def bounds_of(ids, offsets):
+    if offsets is None:
+        offsets = np.arange(np.prod(ids.shape[:-1], dtype=int) + 1) * ids.shape[-1]
+    return list(itertools.pairwise(offsets))
+
+
+class EmbeddingBagTest(support.TestCase):
+    def check(self, table, ids, offsets=None, weighted=False, api=jaxlp, dtype=None, **options):
+        weights = 0.5 + self.rng.random(ids.shape, F32) if weighted else None
+        exact = oracle.Bags(table, ids, bounds_of(ids, offsets), weights, **options)
+        shape = (*(ids.shape[:-1] if offsets is None else [len(offsets) - 1]), table.shape[1])
+        cotangent = self.normal(shape, dtype or table.dtype, mean=1)
+        tangents = (
+            self.normal(table.shape, table.dtype, mean=1),
+            self.normal(ids.shape) if weighted else None,
+        )
+
+        def derivatives(primals, tangents, cotangent, ids, offsets):
+            def pool(table, weights):
+                return api.embedding_bag(
+                    table, ids, offsets, weights=weights, dtype=dtype, **options
+                )
+
+            return *jax.jvp(pool, primals, tangents), *jax.vjp(pool, *primals)[1](cotangent)
+
+        kernels = {"sum_rows", *(["dot_rows"] if weighted else [])}
+        if (
+            options.get("mode") == "max"
+            or options.get("max_norm")
+            or options.get("scale_grad_by_freq")
+        ):
+            kernels.add("gather")
+        pooled, d_pooled, d_table, d_weights = self.run_kernels(
+            kernels if api is jaxlp else (),
+            derivatives,
+            (table, weights),
+            tangents,
+            cotangent,
+            ids,
+            offsets,
+        )
+        self.assert_close(pooled, exact.pooled.reshape(shape), dtype=cotangent.dtype)
+        exact_table, exact_weights = exact.gradients(cotangent)
+        self.assert_close(d_table, exact_table, dtype=table.dtype)
+        if weighted:
+            allowance = "weights of a mean" if options.get("mode") == "mean" else None
+            self.assert_close(d_weights.ravel(), exact_weights, dtype=F32, allowance=allowance)
+
+        moved = oracle.f64(tangents[0])
+        if options.pop("scale_grad_by_freq", False):
+            read = np.concatenate([ids.ravel()[slice(*pair)] for pair in bounds_of(ids, offsets)])
+            moved /= np.maximum((read == np.arange(len(table))[:, None]).sum(-1, keepdims=True), 1)
+
+        def along(t):
+            shifted = weights + t * oracle.f64(tangents[1]) if weighted else None
+            return oracle.Bags(
+                oracle.f64(table) + t * moved, ids, bounds_of(ids, offsets), shifted, **options
+            ).pooled
+
+        self.assert_close(
+            d_pooled, oracle.directional(along, 0, 1).reshape(shape), dtype=pooled.dtype
+        )
+
+    def offsets(self, bags, slots):
+        return np.sort(self.integers(bags + 1, slots + 1))
+
+    @parameterized.product(table_dtype=DTYPES, dtype=DTYPES, width=[24, 19])
+    def test_every_pair_of_dtypes(self, table_dtype, dtype, width):
+        self.check(
+            self.normal((50, width), table_dtype),
+            self.integers((9, 11), 50),
+            weighted=True,
+            dtype=dtype,
+        )
+
+    @parameterized.parameters(range(30))
+    def test_random_options(self, seed):
+        rng, mode = self.rng, MODES[seed % 3]
+        rows, width = int(rng.integers(2, 40)), int(rng.integers(8, 20) * rng.choice([1, 8]))
+        ragged = seed // 3 % 2 == 1
+        shape = (
+            (int(rng.integers(50, 400)),)
+            if ragged
+            else (*map(int, rng.integers(2, 5, rng.integers(0, 3))), 13)
+        )
+        padding_idx = rng.choice([None, -1, 1])
+        ids = np.where(
+            rng.random(shape) < 0.3, padding_idx or 0, self.integers(shape, rows)
+        ).astype(np.int32)
+        self.check(
+            self.normal((rows, width), DTYPES[rng.integers(3)]),
+            ids,
+            self.offsets(20, len(ids)) if ragged else None,
+            weighted=mode != "max" and rng.random() < 0.6,
+            api=APIS[seed >= 24],
+            mode=mode,
+            padding_idx=padding_idx,
+            max_norm=rng.choice([None, None, float(np.sqrt(width))]),
+            scale_grad_by_freq=bool(rng.random() < 0.4),
+        )
+
+    @parameterized.parameters(8, 2056)
+    def test_huge_bag_among_tiny_ones_crosses_slices(self, width):
+        slots = 160_000 // width + 200
+        offsets = np.array([0, 1, 1, 3, slots - 5, slots - 4, slots], np.int32)
+        self.check(
+            self.normal((30, width), BF16, mean=1), self.integers(slots, 30), offsets, weighted=True
+        )
+
+    @parameterized.parameters(*APIS)
+    def test_long_bag_does_not_saturate(self, api):
+        self.assert_same(api.embedding_bag(np.ones((1, 8), BF16), np.zeros(4096, int)), 8 * [4096])
+
+    @parameterized.parameters(*APIS)
+    def test_slots_outside_the_bags_are_not_read(self, api):
+        for mode, pooled in zip(MODES, (3, 1.5, 2), strict=True):
+            self.assert_same(api.embedding_bag(TABLE, [0, 1, 2], [0, 2], mode=mode), [[pooled]])
+            self.assert_same(api.embedding_bag(TABLE, [9, 0, 1, -7], [1, 3], mode=mode), [[pooled]])
+        pooled = api.embedding_bag(TABLE, [0, 1, 2], [1, 2], weights=[NAN, 2, NAN], mode="mean")
+        self.assert_same(pooled, [[2]])
+
+    @parameterized.parameters(*APIS)
+    def test_gradient_is_scaled_by_each_ids_own_count(self, api):
+        def total(table):
+            return api.embedding_bag(table, [0, 0, 1, 2, 2, 2], scale_grad_by_freq=True).sum()
+
+        self.assert_close(jax.grad(total)(TABLE), np.ones((3, 1)))
+
+    @parameterized.product(api=APIS, mode=MODES)
+    def test_bad_id_makes_its_bag_nan(self, api, mode):
+        for ids, offsets in (([[0, 0], [3, 3], [-1, -1]], None), ([0, 3, -1], [0, 1, 2, 3])):
+            pooled, pull = jax.vjp(
+                functools.partial(api.embedding_bag, ids=ids, offsets=offsets, mode=mode), TABLE
+            )
+            self.assert_same(np.isnan(pooled), [[False], [True], [True]])
+            self.assert_same(*pull(jnp.array([[0], [1], [NAN]])), np.zeros((3, 1)))
+
+    @parameterized.product(api=APIS, mode=MODES)
+    def test_bad_offsets_make_their_bags_nan(self, api, mode):
+        ids, offsets = [0, 1, 1, 1, 2, 1], [-1, 0, 1, 9, 4, 2, 3, 4, 5, 4]
+        pooled, pull = jax.vjp(lambda t: api.embedding_bag(t, ids, offsets, mode=mode), TABLE)
+        self.assert_same(pooled[:, 0], [NAN, 1, NAN, NAN, NAN, NAN, NAN, 4, NAN])
+        self.assert_same(*pull(jnp.ones_like(pooled)), [[1], [0], [1]])
+
+    @parameterized.product(api=APIS, mode=MODES)
+    def test_empty_bags_are_zeros(self, api, mode):
+        for ids, offsets, bags in (
+            ([[1, 1]], None, 1),
+            (np.zeros((2, 0), int), None, 2),
+            ([], [0, 0], 1),
+            ([0], [1], 0),
+        ):
+            pool = functools.partial(
+                api.embedding_bag, ids=ids, offsets=offsets, mode=mode, padding_idx=1
+            )
+            pooled, pull = jax.vjp(pool, TABLE)
+            self.assert_same(pooled, np.zeros((bags, 1)))
+            self.assert_same(*pull(jnp.ones_like(pooled)), np.zeros((3, 1)))
+
+    def test_mean_over_weights_that_sum_to_zero(self):
+        def pool(table, weights):
+            return jaxlp.embedding_bag(table, [0, 2], weights=weights, mode="mean").sum()
+
+        for result in jax.tree.leaves(
+            jax.value_and_grad(pool, (0, 1))(TABLE, jnp.array([1.0, -1]))
+        ):
+            self.assert_same(result, np.zeros(result.shape))
+
+    @parameterized.product(offsets=[None, [0, 4]], jacobian=[jax.jacfwd, jax.jacrev])
+    def test_tie_goes_to_the_first_entry(self, offsets, jacobian):
+        def pool(table):
+            return jaxlp.embedding_bag(
+                table, [-1, 2, 0, 1], offsets, mode="max", padding_idx=-1
+            ).sum()
+
+        self.assert_same(
+            jacobian(pool)(jnp.array([[5, -np.inf], [5, -np.inf], [4, -np.inf]])),
+            [[1, 0], [0, 0], [0, 1]],
+        )
+
+    @parameterized.parameters("sum", "mean")
+    def test_no_array_of_all_the_rows(self, mode):
+        def step(table, ids, weights):
+            def pool(table, weights):
+                return jaxlp.embedding_bag(
+                    table, ids, weights=weights, mode=mode, scale_grad_by_freq=True
+                )
+
+            return jax.grad(lambda *x: (pool(*x) ** 2).sum(), (0, 1))(table, weights)
+
+        shapes = ((1000, 256), BF16), ((64, 4096), np.int32), ((64, 4096), F32)
+        compiled = jax.jit(step).lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes)).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 64 * 4096 * 256 * 2 / 4)
+
+
+class BagTransformationsTest(support.TestCase):
+    def arguments(self):
+        offsets = np.cumsum([1, *self.rng.permutation([0, 4, 6])], dtype=np.int32)
+        return self.normal((5, 3)), 0.5 + self.rng.random(12, F32), self.integers(12, 5), offsets
+
+    @staticmethod
+    def loss(table, weights, ids, offsets):
+        return (
+            jaxlp.embedding_bag(table, ids, offsets, weights=weights, mode="mean") ** 2
+        ).sum() / 2
+
+    @staticmethod
+    def exact_gradients(table, weights, ids, offsets):
+        bags = oracle.Bags(table, ids, bounds_of(ids, offsets), weights, mode="mean")
+        return bags.gradients(bags.pooled)
+
+    @parameterized.product(outer=[jax.jacfwd, jax.jacrev], inner=[jax.jacfwd, jax.jacrev])
+    def test_hessian_stays_on_the_kernels(self, outer, inner):
+        table, weights, *rest = self.arguments()
+        point = np.append(table, weights)
+
+        def exact_gradient(x):
+            return np.append(*self.exact_gradients(x[:15].reshape(5, 3), x[15:], *rest))
+
+        hessian = jax.jit(outer(inner(lambda x: self.loss(x[:15].reshape(5, 3), x[15:], *rest))))
+        self.assertContainsSubset(
+            support.kernels_in(hessian.lower(point).as_text()), ["sum_rows", "dot_rows"]
+        )
+        exact = [oracle.directional(exact_gradient, point, e) for e in np.eye(27)]
+        self.assert_close(
+            hessian(point).ravel(), np.ravel(exact), allowance="f32 higher derivative"
+        )
+
+    @parameterized.parameters(((0,),), ((1,),), ((2,),), ((3,),), ((0, 1, 2, 3),))
+    def test_vmap(self, mapped):
+        examples, axes, stacked = self.batch(self.arguments, mapped)
+        step = jax.vmap(jax.grad(self.loss, (0, 1)), axes)
+        exact = zip(*(self.exact_gradients(*example) for example in examples), strict=True)
+        for actual, expected in zip(
+            self.run_kernels(["sum_rows", "dot_rows"], step, *stacked), exact, strict=True
+        ):
+            self.assert_close(actual.ravel(), np.ravel(expected), allowance="f32 higher derivative")
+
+    def test_export_with_symbolic_sizes(self):
+        arguments = self.arguments()
+        types = jax.export.symbolic_args_specs(arguments, ("rows, width", "n", "n", "bags + 1"))
+        step = jax.jit(jax.grad(self.loss))
+        exported = jax.export.export(step, disabled_checks=jaxlp.export_checks())(*types)
+        self.assert_close(exported.call(*arguments), self.exact_gradients(*arguments)[0])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,293 @@
+"""The linear loss, its tangent and its gradients against float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from jaxlp._primitives import backends
+from tests import oracle, support
+from tests.support import BF16, DTYPES, F16, F32
+
+FUSED = jax.default_backend() == "cpu" and backends.cpu.variant == "avx512_bf16"
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
+
+
+def linear_loss(hidden, head, bias, labels, api=jaxlp, layout="vd", **options):
+    head = head if layout == "vd" else head.T
+    return api.linear_cross_entropy(hidden, head, labels, bias=bias, layout=layout, **options)
+
+
+class LinearTestCase(support.TestCase):
+    def problem(self, tokens, depth, width, dtype=F32, head_dtype=None):
+        hidden = self.normal((*tokens, depth), dtype)
+        head = self.normal((width, depth), head_dtype or dtype, scale=depth**-0.5)
+        return hidden, head, self.normal(width, head_dtype or dtype), self.integers(tokens, width)
+
+    def assert_gradient(self, actual, expected, dtype):
+        """Products in `dtype` bound the accuracy, whatever type holds the result."""
+        if dtype == F32:
+            return self.assert_close(actual, expected)
+        self.assert_close(
+            actual.astype(dtype), expected, allowance="products of a rounded gradient"
+        )
+
+
+class LinearCrossEntropyTest(LinearTestCase):
+    def check(self, hidden, head, bias, labels, api=jaxlp, layout="vd", chunk_size=None, **options):
+        exact, dtype = (
+            oracle.LinearCrossEntropy(hidden, head, bias, labels, **options),
+            hidden.dtype,
+        )
+        cotangent = self.normal(np.shape(exact.loss), mean=4)
+        point, gradients = [hidden.copy(), head.copy(), bias.copy()], exact.gradients(cotangent)
+        tangents = [self.uphill(g, x.dtype) for g, x in zip(exact.gradients(), point, strict=True)]
+        d_logits = (
+            oracle.f64(tangents[0]) @ oracle.f64(head.astype(dtype)).T
+            + oracle.f64(hidden) @ oracle.f64(tangents[1]).T
+        )
+        along = exact.gradient() * (d_logits + oracle.f64(tangents[2]))
+        for arrays in (point, tangents):  # What is not read may hold anything.
+            arrays[0][labels == -100] = np.nan
+            for array in arrays[1:]:
+                array[options.get("num_classes", len(head)) :] = np.nan
+
+        def derivatives(point, tangents, cotangent, labels):
+            loss = functools.partial(
+                linear_loss,
+                labels=labels,
+                api=api,
+                layout=layout,
+                chunk_size=chunk_size,
+                return_aux=True,
+                **options,
+            )
+            value, d_value, aux = jax.jvp(loss, point, tangents, has_aux=True)
+            return value, aux, d_value, jax.vjp(loss, *point, has_aux=True)[1](cotangent)
+
+        kernels = {"cross_entropy_statistics", "cross_entropy_gradient"}
+        if FUSED and dtype == BF16 and hidden.shape[-1] % 2 == 0:
+            kernels = {"linear_forward", "linear_backward"}
+        if options.get("reduction") == "none":
+            kernels.add("cross_entropy_tangent")
+        value, aux, d_value, actual = self.run_kernels(
+            kernels if api is jaxlp else (), derivatives, point, tangents, cotangent, labels
+        )
+        self.assert_close(value, exact.loss, dtype=F32)
+        self.assert_close(aux.lse, exact.lse)
+        self.assert_same(aux.argmax, exact.argmax)
+        self.assert_gradient(d_value, along.sum(-1 if np.ndim(exact.loss) else None), dtype)
+        for primal, found, expected in zip(point, actual, gradients, strict=True):
+            self.assertEqual(found.dtype, primal.dtype)
+            self.assert_gradient(found, expected, dtype)
+
+    @parameterized.product(
+        dtypes=[(BF16, BF16), (BF16, F32), (F16, F32), (F32, BF16)], layout=["vd", "dv"]
+    )
+    def test_dtypes_and_layouts(self, dtypes, layout):
+        self.check(*self.problem((3, 15), 40, 203, *dtypes), layout=layout, chunk_size=16)
+
+    @parameterized.product(
+        sizes=[
+            (1, 2, 2),
+            (7, 63, 191),  # An odd depth goes to XLA.
+            (193, 66, 193),  # One more than a group of tokens, a panel and a block.
+            (9, 1026, 70),  # Two passes over the depth.
+            (1027, 30, 70),  # Two passes over the tokens.
+            (12, 32, 3073),  # Two waves.
+        ],
+        layout=["vd", "dv"],
+    )
+    def test_past_each_blocking_threshold(self, sizes, layout):
+        self.check(*self.problem(sizes[:1], *sizes[1:], BF16), layout=layout)
+
+    @parameterized.parameters(range(15))
+    def test_random_options(self, seed):
+        rng, width = self.rng, int(self.rng.integers(20, 500))
+        tokens = (*map(int, rng.integers(2, 4, rng.integers(0, 2))), int(rng.integers(10, 40)))
+        *point, labels = self.problem(
+            tokens, 2 * int(rng.integers(8, 40)), width, [BF16, *DTYPES][seed % 4]
+        )
+        classes = int(rng.integers(10, width + 1))
+        choices = {
+            **OPTIONS,
+            "weights": 1 + rng.random(tokens, F32),
+            "class_weights": 0.5 + rng.random(classes, F32),
+        }
+        self.check(
+            *point,
+            np.where(rng.random(tokens) < 0.4, -100, labels % classes),
+            api=jaxlp if seed < 12 else jaxlp.reference,
+            layout=str(rng.choice(["vd", "dv"])),
+            chunk_size=rng.choice([None, 1, 7]),
+            reduction=["none", "sum", "mean"][seed % 3],
+            num_classes=classes,
+            **{name: value for name, value in choices.items() if rng.random() < 0.5},
+        )
+
+    @parameterized.parameters(BF16, F32)
+    def test_no_tokens_or_all_ignored(self, dtype):
+        for tokens in ((0,), (2, 0), (5,)):
+            *point, labels = self.problem(tokens, 4, 9, dtype)
+            self.check(*point, np.full_like(labels, -100), chunk_size=2)
+
+    @support.with_dtypes()
+    def test_bad_label_poisons_its_token_and_the_head(self, dtype):
+        *point, _ = self.problem((3,), 4, 9, dtype)
+        loss, (d_hidden, d_head) = jax.value_and_grad(linear_loss, (0, 1))(
+            *point, np.array([1, 9, -100])
+        )
+        self.assertTrue(np.isnan(loss) and np.isnan(d_head).all())
+        self.assert_same(np.isnan(d_hidden).all(-1), [False, True, False])
+
+    def test_error_does_not_grow_with_the_chunk_count(self):
+        hidden, head, bias, labels = self.problem((256,), 32, 40, BF16)
+        exact = oracle.LinearCrossEntropy(hidden, head, bias, labels).gradients()[1]
+        errors = []
+        for chunk_size in (256, 16, 1):
+            gradient = jax.grad(linear_loss, 1)(hidden, head, bias, labels, chunk_size=chunk_size)
+            errors.append(np.linalg.norm(oracle.f64(gradient) - exact) / np.linalg.norm(exact))
+        self.assertLess(max(errors), min(1.05 * errors[0], 0.003))
+
+    @parameterized.parameters("mean", "none")
+    def test_fp16_with_loss_scaling_does_not_underflow(self, reduction):
+        hidden, head, bias, labels = self.problem((8,), 16, 32000, F16, F32)
+        hidden = abs(hidden)  # So that the terms of a gradient do not cancel.
+        # Eight tokens with the weight that each has in a mean over 8192.
+        options = {"reduction": "sum", "weights": 1 / 8192}
+
+        def scaled(head):
+            losses = linear_loss(hidden, head, bias, labels, reduction=reduction, weights=1 / 8192)
+            return 65536 * (losses.sum() if reduction == "none" else losses / 1024)
+
+        exact = oracle.LinearCrossEntropy(hidden, head, bias, labels, **options).gradients(65536.0)[
+            1
+        ]
+        self.assert_gradient(64 * jax.grad(scaled)(head), 64 * exact, F16)
+
+
+class LinearTransformationsTest(LinearTestCase):
+    def arguments(self):
+        *point, labels = self.problem((5,), 2, 3)
+        labels[1] = -100
+        return *point, 1 + self.rng.random(5, F32), labels, 1 + self.rng.random(3, F32)
+
+    @staticmethod
+    def loss(hidden, head, bias, weights, labels, class_weights, reduction="mean"):
+        options = {
+            "weights": weights,
+            "class_weights": class_weights,
+            "reduction": reduction,
+            **OPTIONS,
+        }
+        return linear_loss(hidden, head, bias, labels, chunk_size=2, **options).sum()
+
+    @staticmethod
+    def exact(hidden, head, bias, weights, labels, class_weights, reduction="mean"):
+        options = {
+            "weights": weights,
+            "class_weights": class_weights,
+            "reduction": reduction,
+            **OPTIONS,
+        }
+        return oracle.LinearCrossEntropy(hidden, head, bias, labels, **options)
+
+    def flat_problem(self, reduction):
+        """The loss, and its exact gradient in the first 19, as functions of 24 numbers."""
+        *floats, labels, class_weights = self.arguments()
+
+        def arguments(x):
+            return (
+                x[:10].reshape(5, 2),
+                x[10:16].reshape(3, 2),
+                x[16:19],
+                x[19:],
+                labels,
+                class_weights,
+                reduction,
+            )
+
+        def gradient(x):
+            return np.concatenate([g.ravel() for g in self.exact(*arguments(x)).gradients()])
+
+        return (
+            np.concatenate([x.ravel() for x in floats]),
+            lambda x: self.loss(*arguments(x)),
+            gradient,
+        )
+
+    @parameterized.product(modes=["ff", "fr", "rf", "rr"], reduction=["mean", "none"])
+    def test_hessian(self, modes, reduction):
+        point, loss, gradient = self.flat_problem(reduction)
+        outer, inner = (jax.jacfwd if mode == "f" else jax.jacrev for mode in modes)
+        hessian = jax.jit(outer(inner(loss)))(point)
+        exact = np.array([oracle.directional(gradient, point, e) for e in np.eye(24)])
+        for block in (hessian[:, :19], hessian[:19].T):
+            self.assert_close(block.ravel(), exact.ravel(), allowance="f32 higher derivative")
+
+    @parameterized.parameters("mean", "none")
+    def test_third_order(self, reduction):
+        point, loss, gradient = self.flat_problem(reduction)
+        tangent = self.normal(24)
+
+        def curvature(x):
+            return jax.grad(jax.jacfwd(lambda t: loss(x + t * tangent)))(0.0)
+
+        ahead, behind = (
+            oracle.directional(gradient, point + t * oracle.f64(tangent), tangent)
+            for t in (1e-5, -1e-5)
+        )
+        third = jax.jit(jax.grad(curvature))(point)[:19]
+        self.assert_close(third, (ahead - behind) / 2e-5, allowance="f32 higher derivative")
+
+    def test_hessian_product_at_a_tie(self):
+        step = jax.value_and_grad(lambda x: jaxlp.linear_cross_entropy(x, np.eye(2, dtype=BF16), 0))
+        _, (tangent, product) = jax.jvp(step, (jnp.zeros(2, BF16),), (jnp.array([1, 0], BF16),))
+        self.assert_close(tangent, -0.5)
+        self.assert_close(product, [0.25, -0.25])
+
+    def test_aux_of_a_scalar_loss_is_differentiable(self):
+        hidden, head, bias, labels = self.problem((5,), 2, 3)
+
+        def both(head):
+            loss, aux = linear_loss(hidden, head, bias, labels, reduction="sum", return_aux=True)
+            return loss + 0.1 * (aux.lse**2).sum()
+
+        exact = oracle.LinearCrossEntropy(hidden, head, bias, labels, reduction="sum", z_loss=0.1)
+        for jacobian in (jax.jacfwd, jax.jacrev):
+            self.assert_close(jax.jit(jacobian(both))(head), exact.gradients()[1])
+
+    @parameterized.parameters(*(((i,), 1) for i in range(6)), ((0, 4), 0), (tuple(range(6)), 0))
+    def test_vmap(self, mapped, argnum):
+        examples, axes, stacked = self.batch(self.arguments, mapped)
+        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(self.loss, argnum), axes))(*stacked)
+        self.assert_close(values, [self.exact(*example).loss for example in examples])
+        self.assert_close(
+            gradients.ravel(),
+            np.ravel([self.exact(*example).gradients()[argnum] for example in examples]),
+        )
+
+    @parameterized.parameters(*support.WRAPPERS)
+    def test_control_flow(self, name):
+        hidden, head, *rest = self.arguments()
+        loss = support.WRAPPERS[name](lambda head: self.loss(hidden, head, *rest))
+        for jacobian in (jax.jacfwd, jax.grad):
+            self.assert_close(
+                jax.jit(jacobian(loss))(head).ravel(),
+                self.exact(hidden, head, *rest).gradients()[1].ravel(),
+            )
+
+    def test_export_with_symbolic_sizes(self):
+        arguments = self.arguments()
+        types = jax.export.symbolic_args_specs(arguments, ("n, d", "v, d", "v", "n", "n", "v"))
+        exported = jax.export.export(
+            jax.jit(jax.grad(self.loss, 1)), disabled_checks=jaxlp.export_checks()
+        )(*types)
+        self.assert_close(exported.call(*arguments), self.exact(*arguments).gradients()[1])
+
+
+if __name__ == "__main__":
+    absltest.main()
