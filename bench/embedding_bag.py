@@ -95,8 +95,12 @@ def _step(table: torch.Tensor, ids: torch.Tensor) -> Workload:
         pooled = _pool(ids, leaf, sparse=True)
         return table.add_(torch.autograd.grad(pooled, leaf, -RATE * pooled.detach())[0])
 
-    wide = table.double()
-    exact = wide + _torch_gradient(wide, ids, -RATE * _pool(ids, wide))
+    updates, early = (
+        -RATE * table[ids].double().sum(-2, keepdim=True).expand(-1, LENGTH, -1),
+        ids < 10**6,
+    )
+    exact = table[: 10**6].double().index_add_(0, ids[early], updates[early])
+    del updates
     in_jax, least_bytes = {"jaxlp": sparse, "JAX": dense}, 2 * len(ids.unique()) * table[0].nbytes
     return Workload([table, ids], least_bytes, exact, in_jax, {"PyTorch": in_torch}, in_place=True)
 

@@ -21,7 +21,7 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "gpu-check"
 TIME_LIMIT_SECONDS = 470
 # Small cases that between them reach every kernel.
-SANITIZED_TESTS = "threshold or slices or masked_classes"
+SANITIZED_TESTS = "each_threshold or slices or masked_classes or key_decides or layouts0"
 
 
 class Check:

@@ -92,6 +92,8 @@ def sum_rows(
     if not linear:
         terms = jnp.where(in_range | padding, terms, jnp.nan)
     shape = (*to_ids.shape[: target.stack_ndim], target.rows, terms.shape[-1])
+    if 0 in shape:
+        return jnp.zeros(shape, target.dtype)
     (*stack, ids), padding, in_range = _index(shape, to_ids, sides[1])
     index = (*stack, jnp.where((in_range & ~padding)[..., 0], ids, target.rows))
     sharding = out_sharding(spec_of(terms)[: target.stack_ndim], terms)
