@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxlp import _arguments, _cross_entropy, _loss, _loss_arguments, _route, _types
 from jaxlp._dense.cross_entropy import SKIP_ROW, Statistics, Sums
 from jaxlp._loss import LossOptions, Targets
-from jaxlp._primitives import cross_entropy, linear
+from jaxlp._primitives import cross_entropy, linear, rows
 from jaxlp._primitives.linear_chunk import HEAD, HIDDEN, Parts, Projection
 
 
@@ -211,8 +211,13 @@ def _scalar_loss_jvp(
     loss, aux = finish(own.sums, targets.weights)
     terms = []
     for part, gradient in gradients.items():
-        tangent = _used(projection, part, moving[part], targets.labels).astype(jnp.float32)
-        along = (_types.resharded(gradient, _types.spec_of(tangent)) * tangent).sum()
+        tangent = _used(projection, part, moving[part], targets.labels)
+        gradient = _types.resharded(gradient, _types.spec_of(tangent))
+        along = (
+            rows.inner_product(gradient, tangent)
+            if part == HEAD
+            else (gradient * tangent.astype(jnp.float32)).sum()
+        )
         terms.append(
             (jax.lax.psum(along, share.axes) if share.axes else along)
             / targets.divisor(options.reduction)

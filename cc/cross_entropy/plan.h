@@ -23,14 +23,13 @@ constexpr RowPlan PlanTeams(int64_t rows, int64_t team) {
 
 // The gradient has nothing to merge, so its teams are wide: two rounds of loads a thread.
 constexpr RowPlan PlanGradient(int64_t rows, int64_t row_bytes) {
-  return PlanTeams(
-      rows, CeilDiv(row_bytes, cuda::kPackBytes * TUNE(GRAD_PACKS, 2 * cuda::kLoadsInFlight)));
+  return PlanTeams(rows, CeilDiv(row_bytes, cuda::kPackBytes * 2 * cuda::kLoadsInFlight));
 }
 
 // A reduction pays to merge its threads, so it takes small teams as long as they fill the device.
 constexpr RowPlan PlanReduction(int64_t rows, int64_t row_bytes) {
-  int64_t kPacksPerThread = TUNE(RED_PACKS, 16);
-  int64_t kBusyBlocks = TUNE(BUSY, 1024);
+  constexpr int64_t kPacksPerThread = 32;
+  constexpr int64_t kBusyBlocks = 512;
   const int64_t packs = CeilDiv(row_bytes, cuda::kPackBytes);
   const int64_t widest = CeilDiv(packs, cuda::kLoadsInFlight);
   const int64_t efficient = Max(Min<int64_t>(CeilDiv(packs, kPacksPerThread), cuda::kThreads),

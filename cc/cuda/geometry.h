@@ -3,17 +3,6 @@
 
 #include "cc/base/portable.h"
 
-#ifdef JAXLP_TUNE
-#include <cstdlib>
-inline long Tune(const char* n, long v) {
-  const char* s = getenv(n);
-  return s ? atol(s) : v;
-}
-#define TUNE(name, value) (__builtin_is_constant_evaluated() ? (value) : Tune("T_" #name, value))
-#else
-#define TUNE(name, value) (value)
-#endif
-
 namespace jaxlp::cuda {
 
 inline constexpr int kWarp = 32;

@@ -8,13 +8,6 @@ namespace jaxlp::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
-__device__ __forceinline__ void Begin(bool wait) {
-#ifdef PDL
-  cudaTriggerProgrammaticLaunchCompletion();
-  if (wait) cudaGridDependencySynchronize();
-#endif
-}
-
 // Queues work on a stream. After a failure it queues nothing more and keeps that error.
 class Queue {
  public:
@@ -28,13 +21,6 @@ class Queue {
     config.gridDim = dim3(static_cast<unsigned>(blocks));
     config.blockDim = dim3(threads);
     config.stream = stream_;
-#ifdef PDL
-    cudaLaunchAttribute at;
-    at.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    at.val.programmaticStreamSerializationAllowed = 1;
-    config.attrs = &at;
-    config.numAttrs = n_++ > 0;
-#endif
     error_ = cudaLaunchKernelEx(&config, kernel, args...);
   }
 
@@ -46,7 +32,6 @@ class Queue {
 
  private:
   cudaStream_t stream_;
-  int n_ = 0;
   cudaError_t error_ = cudaSuccess;
 };
 

@@ -97,11 +97,19 @@ struct SumArgs {
   int32_t max_slices;
 
   // A slot that names no row of `to` gets the row after the last.
+  JAXLP_INLINE int32_t Target(int32_t slot) const {
+    const int32_t row = to.Row(slot);
+    return row < 0 ? to.rows : row;
+  }
+
+  JAXLP_INLINE float Weight(int32_t slot, int32_t source) const {
+    if (source < 0) return source == kBadId ? bad_value : 0;
+    return weights ? weights[slot] : 1;
+  }
+
   JAXLP_INLINE Entry EntryAt(int32_t slot) const {
-    const int32_t row = to.Row(slot), source = from.Row(slot);
-    if (row < 0) return {to.rows, kPadding, 0};
-    if (source < 0) return {row, source, source == kBadId ? bad_value : 0};
-    return {row, source, weights ? weights[slot] : 1};
+    const int32_t row = Target(slot), source = row < to.rows ? from.Row(slot) : kPadding;
+    return {row, source, Weight(slot, source)};
   }
 
   JAXLP_INLINE int32_t SliceLength() const { return Max<int64_t>(CeilDiv(slots, max_slices), 1); }

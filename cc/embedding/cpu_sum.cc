@@ -21,12 +21,49 @@ int64_t Bisect(int64_t begin, int64_t end, Predicate reached) {
   return begin;
 }
 
+// Rounds the sums of some of a row's columns into it.
+template <typename Out>
+JAXLP_INLINE void Finish(const SumArgs& args, int64_t row, int64_t column, int64_t length,
+                         const float* sums) {
+  Out* to = args.to.At<Out>(row) + column;
+  const auto store = [&](auto value_at) {
+    ForEachVector(0, length,
+                  [&](int64_t i, auto count) { Store(to + i, value_at(i, count), count); });
+  };
+  if (!args.accumulate) return store([&](int64_t i, auto count) { return Load(sums + i, count); });
+  const auto total = [&](int64_t i, auto count) {
+    return Load(to + i, count) + Load(sums + i, count);
+  };
+  if (!args.seeds) return store(total);
+  store([&, noise = Noise(args, row)](int64_t i, auto count) {
+    return RoundStochastically<M, Out>(
+        total(i, count), noise.At(Words(LaneIndex()) + static_cast<uint32_t>(column + i)));
+  });
+}
+
+// The entries in the order of their rows: from a sort, or straight from slots that have that order.
+struct SortedEntries {
+  const Entry* entries;
+
+  JAXLP_INLINE int32_t Row(int64_t i) const { return entries[i].row; }
+  JAXLP_INLINE int32_t Source(int64_t i) const { return entries[i].source; }
+  JAXLP_INLINE float Weight(int64_t i, int32_t) const { return entries[i].weight; }
+};
+
+struct AscendingSlots {
+  SumArgs args;
+
+  JAXLP_INLINE int32_t Row(int64_t i) const { return args.Target(i); }
+  JAXLP_INLINE int32_t Source(int64_t i) const { return args.from.Row(i); }
+  JAXLP_INLINE float Weight(int64_t i, int32_t source) const { return args.Weight(i, source); }
+};
+
 // Slices that lie well inside one run are summed first, in parallel, which spreads a frequent id or
 // a huge bag over all cores. Then each row is written once, from its entries and those sums.
-template <typename In, typename Out>
+template <typename In, typename Entries>
 class RowSums {
  public:
-  RowSums(const SumArgs& args, const Entry* entries)
+  RowSums(const SumArgs& args, Entries entries)
       : args_(args),
         entries_(entries),
         count_(args.slots),
@@ -40,99 +77,109 @@ class RowSums {
                 [&](int64_t begin, int64_t end) {
                   for (int64_t slice = begin; slice < end; ++slice) {
                     const int64_t first = slice * slice_length_, last = first + slice_length_ - 1;
-                    if (entries_[first].row != entries_[last].row || entries_[first].row == rows)
+                    if (entries_.Row(first) != entries_.Row(last) || entries_.Row(first) == rows)
                       continue;
-                    SumRun(first, last + 1, /*use_partials=*/false,
-                           [&](int64_t column, Vec sum, auto count) {
-                             Store(Partial(slice) + column, sum, count);
-                           });
+                    SumRun(first, last + 1, /*use_partials=*/false, 0, width_, Partial(slice));
                   }
                 });
     // The work is the list of entries, with each row before its own if all rows are written.
     const auto row_at = [&](int64_t item) -> int64_t {
-      if (args_.accumulate) return item < count_ ? entries_[item].row : rows;
+      if (args_.accumulate) return item < count_ ? entries_.Row(item) : rows;
       return Bisect(0, rows, [&](int64_t row) { return row + FirstEntry(row) >= item; });
     };
-    ParallelFor(pool, count_ + (args_.accumulate ? 0 : rows), args_.to.RowBytes() + kCacheLine,
-                [&](int64_t begin, int64_t end) { WriteRows(row_at(begin), row_at(end)); });
+    WithType(args_.to.dtype, [&](auto out) {
+      ParallelFor(pool, count_ + (args_.accumulate ? 0 : rows), args_.to.RowBytes() + kCacheLine,
+                  [&](int64_t begin, int64_t end) {
+                    WriteRows<decltype(out)>(row_at(begin), row_at(end));
+                  });
+    });
   }
 
  private:
   static constexpr int32_t kShortestSlice = 256;
-  // Columns whose f32 sums stay in L1.
+  // Columns whose f32 sums wait in L1 to be rounded.
   static constexpr int64_t kChunk = 4096;
 
-  int64_t FirstEntry(int64_t row) const {
-    return Bisect(0, count_, [&](int64_t i) { return entries_[i].row >= row; });
-  }
   float* Partial(int64_t slice) const { return args_.partials + slice * width_; }
-  Entry Upcoming(int64_t i) const { return entries_[Min(i + ahead_, count_ - 1)]; }
 
+  int64_t FirstEntry(int64_t row) const {
+    return Bisect(0, count_, [&](int64_t i) { return entries_.Row(i) >= row; });
+  }
+
+  // Takes steps that double, so that a long run costs few.
+  JAXLP_INLINE int64_t EndOfRun(int64_t begin, int64_t row) const {
+    const auto past = [&](int64_t i) { return entries_.Row(i) != row; };
+    int64_t step = 1;
+    for (; begin + step < count_ && !past(begin + step); step *= 2) begin += step;
+    return Bisect(begin + 1, Min(begin + step, count_), past);
+  }
+
+  template <typename Out>
   void WriteRows(int64_t row, int64_t end_row) const {
-    for (int64_t begin = FirstEntry(row), end = begin; row < end_row; begin = end, ++row) {
-      const int64_t next = begin < count_ ? Min<int64_t>(entries_[begin].row, end_row) : end_row;
+    alignas(Vec) float sums[kChunk];
+    for (int64_t begin = FirstEntry(row), end; row < end_row; begin = end, ++row) {
+      const int64_t next = begin < count_ ? Min<int64_t>(entries_.Row(begin), end_row) : end_row;
       if (!args_.accumulate && row < next)
         memset(args_.to.At<Out>(row), 0, (next - row) * args_.to.RowBytes());
       if ((row = next) == end_row) return;
-      while (end < count_ && entries_[end].row == row) ++end;
-      WriteRow(row, begin, end);
-    }
-  }
-
-  JAXLP_INLINE void WriteRow(int64_t row, int64_t begin, int64_t end) const {
-    Out* to = args_.to.At<Out>(row);
-    if (!args_.accumulate) {
-      return SumRun(begin, end, true,
-                    [&](int64_t i, Vec sum, auto count) { Store(to + i, sum, count); });
-    }
-    PrefetchSpan(args_.to.At<Out>(Upcoming(end - 1).row), Min<int64_t>(args_.to.RowBytes(), 256));
-    if (!args_.seeds) {
-      return SumRun(begin, end, true, [&](int64_t i, Vec sum, auto count) {
-        Store(to + i, Load(to + i, count) + sum, count);
-      });
-    }
-    const Noise noise(args_, row);
-    SumRun(begin, end, true, [&](int64_t i, Vec sum, auto count) {
-      const Words bits = noise.At(Words(LaneIndex()) + static_cast<uint32_t>(i));
-      Store(to + i, RoundStochastically<M, Out>(Load(to + i, count) + sum, bits), count);
-    });
-  }
-
-  // Calls `finish(column, sum, count)` for each vector of the sum of entries [begin, end).
-  template <typename Finish>
-  JAXLP_INLINE void SumRun(int64_t begin, int64_t end, bool use_partials, Finish finish) const {
-    alignas(Vec) float sum[kChunk];
-    const Side from = args_.from;
-    const bool has_slices = use_partials && end - begin >= slice_length_;
-    for (int64_t column = 0; column < width_; column += kChunk) {
-      const int64_t length = Min(kChunk, width_ - column);
-      for (int64_t i = begin; i < end; ++i) {
-        const bool first = i == begin;
-        const In* upcoming = from.At<In>(Max(Upcoming(i).source, 0)) + column;
-        const auto add = [&](float weight, auto term) {
-          ForEachVector(0, length, [&](int64_t j, auto count) {
-            Prefetch(upcoming + j);
-            Store(sum + j, M::Fma(M::Splat(weight), term(j, count), first ? Vec{} : Load(sum + j)));
-          });
-        };
-        if (has_slices && i + slice_length_ <= end && i % slice_length_ == 0) {
-          const float* partial = Partial(i / slice_length_) + column;
-          add(1, [&](int64_t j, auto count) { return Load(partial + j, count); });
-          i += slice_length_ - 1;
-        } else if (const Entry entry = entries_[i]; entry.source >= 0) {
-          const In* values = from.At<In>(entry.source) + column;
-          add(entry.weight, [&](int64_t j, auto count) { return Load(values + j, count); });
-        } else {
-          add(entry.weight, [](int64_t, auto) { return Vec{}; });
-        }
+      end = EndOfRun(begin, row);
+      if (args_.accumulate) {
+        PrefetchSpan(args_.to.At<Out>(entries_.Row(Min(end + ahead_, count_ - 1))),
+                     Min<int64_t>(args_.to.RowBytes(), 256));
       }
-      ForEachVector(0, length,
-                    [&](int64_t j, auto count) { finish(column + j, Load(sum + j), count); });
+      for (int64_t column = 0; column < width_; column += kChunk) {
+        const int64_t length = Min(kChunk, width_ - column);
+        SumRun(begin, end, /*use_partials=*/end - begin >= slice_length_, column, length, sums);
+        Finish<Out>(args_, row, column, length, sums);
+      }
     }
+  }
+
+  // Adds up entries [begin, end) over `length` columns, as many at a time as registers hold.
+  JAXLP_INLINE void SumRun(int64_t begin, int64_t end, bool use_partials, int64_t column,
+                           int64_t length, float* sums) const {
+    int64_t done = 0;
+    const auto take = [&](auto vectors) {
+      for (; done + vectors * kLanes <= length; done += vectors * kLanes) {
+        SumColumns<vectors>(begin, end, use_partials, column + done, Whole{}, sums + done);
+      }
+    };
+    take(std::integral_constant<int, 8>{});
+    take(std::integral_constant<int, 4>{});
+    take(std::integral_constant<int, 1>{});
+    if (done < length)
+      SumColumns<1>(begin, end, use_partials, column + done, static_cast<int>(length - done),
+                    sums + done);
+  }
+
+  template <int kVectors, typename Count>
+  JAXLP_INLINE void SumColumns(int64_t begin, int64_t end, bool use_partials, int64_t column,
+                               Count count, float* out) const {
+    const In* matrix = args_.from.At<In>(0) + column;
+    Vec sums[kVectors] = {};
+    const auto add = [&](float weight, const auto* values) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] = M::Fma(M::Splat(weight), Load(values + v * kLanes, count), sums[v]);
+    };
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t upcoming = entries_.Source(Min(i + ahead_, count_ - 1));
+      PrefetchSpan(matrix + Max<int64_t>(upcoming, 0) * width_, kVectors * kLanes * sizeof(In));
+      if (use_partials && i + slice_length_ <= end && i % slice_length_ == 0) {
+        add(1, Partial(i / slice_length_) + column);
+        i += slice_length_ - 1;
+      } else {
+        static constexpr In kZeros[kVectors * kLanes] = {};
+        const int32_t source = entries_.Source(i);
+        add(entries_.Weight(i, source), source >= 0 ? matrix + source * width_ : kZeros);
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v], count);
   }
 
   const SumArgs& args_;
-  const Entry* entries_;
+  Entries entries_;
   int64_t count_, width_, slice_length_, ahead_;
 };
 
@@ -143,11 +190,13 @@ void Run(Pool& pool, const SumArgs& args) {
   const int64_t bytes = args.to.rows * args.to.RowBytes();
   if (bytes == 0) return;
   if (!args.accumulate) AdviseHugePages(args.to.data, bytes);
-  const Entry* entries = SortEntries(pool, args.sort, args.slots, args.to.rows,
-                                     [args](int32_t slot) { return args.EntryAt(slot); });
-  WithTypes(args.from.dtype, args.to.dtype, [&](auto in, auto out) {
-    RowSums<decltype(in), decltype(out)>(args, entries).Run(pool);
-  });
+  const auto run = [&](auto entries) {
+    WithType(args.from.dtype,
+             [&](auto in) { RowSums<decltype(in), decltype(entries)>(args, entries).Run(pool); });
+  };
+  if (args.ascending) return run(AscendingSlots{args});
+  run(SortedEntries{SortEntries(pool, args.sort, args.slots, args.to.rows,
+                                [args](int32_t slot) { return args.EntryAt(slot); })});
 }
 
 template void Run<kIsa>(Pool&, const SumArgs&);

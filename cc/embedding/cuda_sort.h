@@ -25,7 +25,6 @@ struct SortPass {
 static __global__ void __launch_bounds__(embedding::kSortThreads)
     CountDigits(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
   using namespace embedding;
-  Begin(blockIdx.x < pass.plan.tiles || fill.touched);
   if (pass.index == 0 && args.touched) {
     const int64_t threads = int64_t{gridDim.x} * kSortThreads;
     for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.to.rows;
@@ -75,7 +74,6 @@ static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
 static __global__ void __launch_bounds__(embedding::kSortThreads)
     PlaceEntries(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
   using namespace embedding;
-  Begin(blockIdx.x < pass.plan.tiles || fill.touched);
   if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
 
   constexpr int kWarps = kSortThreads / kWarp;
@@ -124,7 +122,6 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
 }
 
 static __global__ void __launch_bounds__(kThreads) ListEntries(embedding::SumArgs args) {
-  Begin(true);
   const uint32_t slot = blockIdx.x * kThreads + threadIdx.x;
   if (slot < args.slots) args.sort.entries[slot] = args.EntryAt(slot);
 }

@@ -4,13 +4,6 @@
 #include "cc/embedding/cuda_sort.h"
 #include "cc/embedding/math.h"
 
-#ifndef SFLY
-#define SFLY 8
-#endif
-#ifndef SMINB
-#define SMINB 2
-#endif
-
 namespace jaxlp::cuda {
 namespace {
 
@@ -59,9 +52,8 @@ __device__ void WriteRow(const SumArgs& args, int32_t row, uint32_t column, Floa
 
 // A thread adds up N columns along one slice.
 template <typename In, typename Out, int N, bool kAccumulate>
-__global__ void __launch_bounds__(kThreads, SMINB)
+__global__ void __launch_bounds__(kThreads, kAccumulate ? 3 : 4)
     SumSlices(SumArgs args, Slices slices, ZeroFill fill) {
-  Begin(true);
   if (blockIdx.x >= slices.plan.blocks) return fill.Run(blockIdx.x - slices.plan.blocks);
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
                 packs_per_row = args.to.width / N;
@@ -81,8 +73,7 @@ __global__ void __launch_bounds__(kThreads, SMINB)
     }
   };
 
-  // There are few threads, so each keeps more loads in flight than elsewhere.
-  constexpr int kInFlight = sizeof(Pack<In, N>) > kPackBytes || kAccumulate ? SFLY / 2 : SFLY;
+  constexpr int kInFlight = sizeof(Pack<In, N>) > kPackBytes ? kLoadsInFlight / 2 : kLoadsInFlight;
   for (uint32_t first = slices.Begin(slice); first < end; first += kInFlight) {
     Entry batch[kInFlight];
     Pack<In, N> packs[kInFlight] = {};
@@ -127,7 +118,6 @@ __device__ Range SlicesOfRun(const Slices& slices, int32_t row) {
 template <typename Out, int N, bool kAccumulate>
 __global__ void __launch_bounds__(kThreads)
     MergeSlices(SumArgs args, Slices slices, ZeroFill fill) {
-  Begin(true);
   const uint32_t boundaries = slices.plan.slices - 1;
   if (blockIdx.x >= boundaries) return fill.Run(blockIdx.x - boundaries);
   const int32_t row = slices.LastRow(blockIdx.x);

@@ -56,7 +56,7 @@ constexpr SumPlan PlanSum(int64_t count, int32_t slice_length, int64_t packs_per
 // Sorting and merging wait on latency and leave memory idle, so each such launch also zeroes a
 // share of the table's rows: about what the device can write meanwhile. The sum takes the others.
 constexpr int32_t RowsPerFillShare(int64_t rows, int64_t row_bytes, int launches) {
-  int64_t kShareBytes = int64_t{TUNE(SHARE_MB, 12)} << 20;
+  constexpr int64_t kShareBytes = 16 << 20;
   return static_cast<int32_t>(Min(rows / launches, kShareBytes / row_bytes));
 }
 

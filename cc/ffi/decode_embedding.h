@@ -6,17 +6,18 @@
 
 namespace jaxlp::ffi {
 
-// An operand with a value for each slot is [..., 1], or [..., 0] where it is left out.
+// Ids and weights are empty where they are left out. A side without ids has no axis of rows.
 inline embedding::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_t slots,
                                   int32_t width, int64_t padding_id) {
-  const int32_t count = matrices.Leading(2), rows = matrices.Leading(1);
+  const bool indexed = ids.Size() > 0;
+  const int32_t count = matrices.Leading(indexed ? 2 : 1), rows = matrices.Leading(1);
   Require(count > 0 ? slots % count == 0 : slots == 0, "ids", "divide evenly among the matrices");
   return {matrices.FloatType(),
           matrices.Matrix(matrices.FloatType(), rows, width),
           ids.Optional<int32_t>(slots),
           padding_id,
           rows,
-          matrices.FromEnd(1),
+          indexed ? matrices.FromEnd(1) : 1,
           slots / Max(count, 1),
           width};
 }
@@ -30,7 +31,7 @@ inline embedding::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
 
 inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
   const Operand table = call.Input("table"), ids = call.Input("ids"), out = call.Output("out");
-  const int32_t slots = ids.Leading(1), width = table.FromEnd(0);
+  const int32_t slots = ids.Leading(0), width = table.FromEnd(0);
   embedding::Side from =
       DecodeSide(table, ids, slots, width, Attribute<int64_t>(attributes, "padding_id"));
   // A lookup's value, unlike its tangent, has the stored row for padding and NaNs for bad ids.
@@ -44,26 +45,29 @@ inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary&
 inline embedding::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes) {
   const Operand left = call.Input("left"), right = call.Input("right");
   const Operand left_ids = call.Input("left_ids"), right_ids = call.Input("right_ids");
-  const int32_t slots = left_ids.Leading(1), width = left.FromEnd(0);
+  const Operand out = call.Output("out");
+  const int32_t slots = out.Leading(0), width = left.FromEnd(0);
   return {
       slots,
       DecodeSide(left, left_ids, slots, width, Attribute<int64_t>(attributes, "left_padding_id")),
       DecodeSide(right, right_ids, slots, width,
                  Attribute<int64_t>(attributes, "right_padding_id")),
-      call.Output("out").Vector<float>(slots)};
+      out.Vector<float>(slots)};
 }
 
 inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& attributes,
                                          bool accumulate) {
   const Operand from = call.Input("from"), to = call.Output("to");
   const Operand from_ids = call.Input("from_ids"), to_ids = call.Input("to_ids");
-  const int32_t slots = from_ids.Leading(1), width = from.FromEnd(0);
+  const Operand weights = call.Input("weights");
+  const int32_t slots = Max(Max(from_ids.Leading(0), to_ids.Leading(0)), weights.Leading(0));
+  const int32_t width = from.FromEnd(0);
   embedding::SumArgs args = {};
   args.slots = slots;
   args.from =
       DecodeSide(from, from_ids, slots, width, Attribute<int64_t>(attributes, "from_padding_id"));
   args.to = DecodeSide(to, to_ids, slots, width, Attribute<int64_t>(attributes, "to_padding_id"));
-  args.weights = call.Input("weights").Optional<float>(slots);
+  args.weights = weights.Optional<float>(slots);
   args.bad_value = Attribute<bool>(attributes, "linear") ? 0 : kNan;
   args.ascending = Attribute<bool>(attributes, "ascending");
   args.accumulate = accumulate;
@@ -77,7 +81,9 @@ inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& 
   if (accumulate) {
     const void* table = call.Input("table").Matrix(args.to.dtype, args.to.rows, width);
     Require(table == args.to.data || to.Size() == 0, "table", "be aliased to the result");
-    args.seeds = call.Input("seeds").Optional<int32_t>(int64_t{2} * to.Leading(2));
+    const Operand seeds = call.Input("seeds");
+    if (slots > 0)
+      args.seeds = seeds.Optional<int32_t>(int64_t{2} * (slots / args.to.slots_per_matrix));
   } else {
     args.touched = call.Output("touched").Vector<uint8_t>(args.to.rows);
   }

@@ -92,7 +92,7 @@ def local_statistics(
     )
 
 
-def _local_tangent(
+def local_tangent(
     shard: Shard,
     logits: Array,
     classes: Classes,
@@ -181,7 +181,7 @@ def _run_derivative(
     return results if local is local_gradient else [shard.sum(x, ["classes"]) for x in results]
 
 
-_run_tangent = functools.partial(_run_derivative, _local_tangent)
+_run_tangent = functools.partial(_run_derivative, local_tangent)
 _run_gradient = functools.partial(_run_derivative, local_gradient)
 statistics = Operation(
     "cross_entropy_statistics", functools.partial(_signature, STATISTICS_DTYPES), _run_statistics

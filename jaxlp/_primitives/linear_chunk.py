@@ -76,18 +76,14 @@ class XlaProducts:
         self.shard, self.projection, self.class_weights = shard, projection, class_weights
         self.width = head.shape[projection.class_axis(HEAD)]
         self.head, self.bias = (
-            self._prepare(HEAD, head.astype(projection.dtype)),
-            self._prepare(BIAS, bias),
+            self.prepare(HEAD, head.astype(projection.dtype)),
+            self.prepare(BIAS, bias),
         )
 
     def forward(
         self, hidden: Array, labels: Array, find_argmax: bool
     ) -> tuple[Statistics, Forward]:
-        classes, options = cross_entropy.localize(
-            self.width, labels, self.class_weights, self.projection.rows
-        )
-        if not jax.export.is_symbolic_dim(self.width):
-            options = dataclasses.replace(options, num_classes=options.num_classes or self.width)
+        classes, options = self.localize(labels)
         hidden = hidden.astype(self.projection.dtype)
         statistics, logits = self._project(hidden, classes, options, find_argmax)
         return statistics, Forward(hidden, classes, options, logits)
@@ -113,10 +109,8 @@ class XlaProducts:
         }
         return added({part: parts[part]() / scale for part in wanted}, so_far)
 
-    def trim(self, part: int, gradient: Array) -> Array:
-        return jax.lax.slice_in_dim(gradient, 0, self.width, axis=self.projection.class_axis(part))
-
-    def _prepare(self, part: int, array: Array) -> Array:
+    def prepare(self, part: int, array: Array) -> Array:
+        """A head or a bias, or a tangent of one, as the products take it."""
         if array.shape == (0,):
             return array
         array = self.projection.without_padding(part, array)
@@ -130,6 +124,21 @@ class XlaProducts:
         padding = [(0, 0)] * array.ndim
         padding[self.projection.class_axis(part)] = (0, -self.width % 128)
         return jnp.pad(array, padding)
+
+    def trim(self, gradients: Parts) -> Parts:
+        """Undoes the padding of `prepare`."""
+        return {
+            part: jax.lax.slice_in_dim(x, 0, self.width, axis=self.projection.class_axis(part))
+            for part, x in gradients.items()
+        }
+
+    def localize(self, labels: Array) -> tuple[Classes, RowOptions]:
+        classes, options = cross_entropy.localize(
+            self.width, labels, self.class_weights, self.projection.rows
+        )
+        if not jax.export.is_symbolic_dim(self.width):
+            options = dataclasses.replace(options, num_classes=options.num_classes or self.width)
+        return classes, options
 
     def _project(
         self, hidden: Array, classes: Classes, options: RowOptions, find_argmax: bool
@@ -179,7 +188,7 @@ class FusedProducts(XlaProducts):
             {BIAS: so_far[BIAS]} if BIAS in so_far else {},
         )
 
-    def _prepare(self, part: int, array: Array) -> Array:
+    def prepare(self, part: int, array: Array) -> Array:
         return array if part == HEAD else array.astype(np.float32)
 
     def _project(

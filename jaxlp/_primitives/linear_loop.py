@@ -66,9 +66,7 @@ class Loop:
             return (own, totals.pop(HIDDEN, None)), totals
 
         (own, d_hidden), totals = self._fold(step, (self.hidden, weights))
-        return self.share.number(own), _joined(
-            d_hidden, {part: products.trim(part, x) for part, x in totals.items()}
-        )
+        return self.share.number(own), _joined(d_hidden, products.trim(totals))
 
     def gradients(self, row_max: Array, cotangents: Sums, wanted: Sequence[int]) -> Parts:
         products = self._products()
@@ -79,7 +77,7 @@ class Loop:
             return totals.pop(HIDDEN, None), totals
 
         d_hidden, totals = self._fold(step, (self.hidden, row_max, cotangents))
-        return _joined(d_hidden, {part: products.trim(part, x) for part, x in totals.items()})
+        return _joined(d_hidden, products.trim(totals))
 
     def derivative(
         self,
@@ -90,35 +88,40 @@ class Loop:
     ) -> Any:
         """The sums' derivative along all the directions or, with cotangents, its gradient.
 
-        JAX differentiates each chunk, with products in f32.
+        JAX differentiates each chunk in f32. A GPU's products round their operands if `hidden` is
+        bf16; fp16 would underflow.
         """
+        products = linear_chunk.XlaProducts(
+            self.shard, self.projection, self.head, self.bias, self.class_weights
+        )
         projection = self.projection
-        point = {
-            HIDDEN: self.hidden.astype(projection.dtype),
-            HEAD: self.head.astype(projection.dtype),
-            BIAS: self.bias,
-        }
-        every = [point, *directions]
-        shared = [
-            {
-                p: projection.without_padding(p, x.astype(jnp.float32))
-                for p, x in parts.items()
-                if p != HIDDEN
-            }
-            for parts in every
+        if self.shard.platform == "cuda" and projection.dtype == jnp.bfloat16:
+            projection = dataclasses.replace(
+                projection, precision=jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+            )
+        shared = [{HEAD: products.head, BIAS: products.bias}]
+        shared += [
+            {p: products.prepare(p, x) for p, x in parts.items() if p != HIDDEN}
+            for parts in directions
         ]
+        shared = _widened(shared)
 
         def step(labels: Array, per_token: Any, totals: Parts) -> Any:
             hiddens, row_max, cotangents = per_token
-            point, *directions = (
-                _joined(x if x is None else x.astype(jnp.float32), parts)
-                for x, parts in zip(hiddens, shared, strict=True)
-            )
+            point, *directions = map(_joined, _widened(hiddens), shared)
+            classes, options = products.localize(labels)
+
+            def logits(point: Parts) -> Array:
+                return projection.logits(point[HIDDEN], point[HEAD], point[BIAS])
 
             def sums(point: Parts) -> Sums:
-                logits = projection.logits(point[HIDDEN], point[HEAD], point[BIAS])
-                return _sums(logits, labels, self.class_weights, row_max, projection.rows)
+                return dense.row_sums(logits(point), classes, row_max, options)
 
+            if len(directions) == 1 and cotangents is None:  # The first derivative has a kernel.
+                z, dz = _moved(logits, point, *directions)
+                return Sums(
+                    *cross_entropy.local_tangent(self.shard, z, classes, options, row_max, dz)
+                ), totals
             function = functools.reduce(_along, directions, sums)
             if cotangents is None:
                 return function(point), totals
@@ -128,9 +131,12 @@ class Loop:
             totals = linear_chunk.added(*pull(cotangents), totals)
             return totals.pop(HIDDEN, None), totals
 
-        per_token = [parts.get(HIDDEN) for parts in every], row_max, cotangents
-        result, totals = self._fold(step, per_token, logits_arrays=4)
-        return result if cotangents is None else _joined(result, totals)
+        hiddens = [
+            self.hidden.astype(projection.dtype),
+            *(parts.get(HIDDEN) for parts in directions),
+        ]
+        result, totals = self._fold(step, (hiddens, row_max, cotangents), logits_arrays=3)
+        return result if cotangents is None else _joined(result, products.trim(totals))
 
     def _is_fused(self) -> bool:
         return linear_chunk.has_fused_kernel(self.shard, self.projection, self.hidden.shape[-1])
@@ -213,26 +219,18 @@ def loss_cotangents(
     return merged.max, jax.grad(total)(merged.sums)
 
 
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32), tree)
+
+
 def _joined(hidden: Array | None, others: Parts) -> Parts:
     return others if hidden is None else {HIDDEN: hidden, **others}
 
 
+def _moved(function: Callable[[Parts], Any], point: Parts, direction: Parts) -> tuple[Any, Any]:
+    moving = {part: point[part] for part in direction}
+    return jax.jvp(lambda moved: function(point | moved), (moving,), (direction,))
+
+
 def _along(function: Callable[[Parts], Sums], direction: Parts) -> Callable[[Parts], Sums]:
-    def derivative(point: Parts) -> Sums:
-        moving = {part: point[part] for part in direction}
-        return jax.jvp(lambda moved: function(point | moved), (moving,), (direction,))[1]
-
-    return derivative
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def _sums(logits: Array, labels: Array, class_weights: Array, row_max: Array, options: Any) -> Sums:
-    classes, local = cross_entropy.localize(logits.shape[-1], labels, class_weights, options)
-    return dense.row_sums(logits, classes, row_max, local)
-
-
-@_sums.defjvp
-def _sums_jvp(options: Any, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
-    return _sums(*primals, options), Sums(
-        *cross_entropy.tangent(*primals, tangents[0], options=options)
-    )
+    return lambda point: _moved(function, point, direction)[1]

@@ -53,31 +53,50 @@ def _sort_scratch(slots: Any) -> list[backends.Type]:
     return [((2, slots, 3), np.int32), ((backends.cpu.sort_counters,), np.int32)]
 
 
+def _flat(per_slot: Array) -> Array:
+    return per_slot.reshape(math.prod(per_slot.shape))
+
+
+def _shape_for(ids: Array, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Kernels get no axes of size 1, because XLA copies an array to give it one."""
+    return shape if ids.shape[-1] != 0 else (*shape[:-2], shape[-1])
+
+
+def _for_kernel(matrices: Array, ids: Array) -> Array:
+    return matrices.reshape(_shape_for(ids, matrices.shape))
+
+
 def _call_sum(
-    kernel: str,
-    operands: Any,
+    matrices: Array,
+    from_ids: Array,
+    to_ids: Array,
+    weights: Array,
+    *table_and_seeds: Array,
     sides: tuple[Side, Side],
-    result: backends.Type,
+    shape: tuple[Any, ...],
+    dtype: Any,
     linear: bool,
-    **extra: Any,
 ) -> Array:
-    slots, width = math.prod(operands[1].shape[:-1]), operands[0].shape[-1]
+    slots, width = math.prod(to_ids.shape[:-1]), shape[-1]
     most = min_dim(_MAX_SLICES, _MAX_SLICE_COLUMNS // max_dim(width, 1))
     slices = max_dim(min_dim(slots // _MIN_SLICE_LENGTH, most), 1)
-    scratch = [*_sort_scratch(slots), ((slices, 2, width), np.float32)]
-    if kernel == "sum_rows":
-        scratch.append((result[0][:-1], np.uint8))
-    paddings = {"from_padding_id": _padding_id(sides[0]), "to_padding_id": _padding_id(sides[1])}
-    return backends.call(
-        kernel,
-        operands,
-        [result],
-        scratch,
-        linear=linear,
+    touched = [] if table_and_seeds else [((math.prod(shape[:-1]),), np.uint8)]
+    (sums,) = backends.call(
+        "add_rows" if table_and_seeds else "sum_rows",
+        [
+            _for_kernel(matrices, from_ids),
+            *map(_flat, (from_ids, to_ids, weights)),
+            *table_and_seeds,
+        ],
+        [(_shape_for(to_ids, shape), dtype)],
+        [*_sort_scratch(slots), ((2 * slices, width), np.float32), *touched],
+        aliases={4: 0} if table_and_seeds else None,
+        from_padding_id=_padding_id(sides[0]),
+        to_padding_id=_padding_id(sides[1]),
         ascending=sides[1].bags,
-        **paddings,
-        **extra,
-    )[0]
+        linear=linear,
+    )
+    return sums.reshape(shape)
 
 
 def gather_signature(table: ShapedArray, ids: ShapedArray, *, dtype: Any, **_: Any) -> Signature:
@@ -93,7 +112,7 @@ def run_gather(
     if shard.kernels:
         result = (*ids.shape[:-1], table.shape[-1]), dtype
         (rows,) = backends.call(
-            "gather", [table, ids], [result], padding_id=_padding_id(side), linear=linear
+            "gather", [table, _flat(ids)], [result], padding_id=_padding_id(side), linear=linear
         )
     else:
         rows = dense.gather(table, ids, side=side, dtype=dtype, linear=linear)
@@ -130,7 +149,7 @@ def run_sum(
     operands = matrices, from_ids, to_ids, weights
     if shard.kernels:
         shape = (*to_ids.shape[: target.stack_ndim], shard.length("to"), matrices.shape[-1])
-        sums = _call_sum("sum_rows", operands, (source, sink), (shape, dtype), linear)
+        sums = _call_sum(*operands, sides=(source, sink), shape=shape, dtype=dtype, linear=linear)
     else:
         local = dataclasses.replace(target, rows=shard.length("to"), dtype=dtype)
         sums = dense.sum_rows(*operands, sides=(source, sink), target=local, linear=linear)
@@ -154,17 +173,22 @@ def run_dot(
     left_ids, left_side = _localize(shard, "left", ids[0], sides[0])
     right_ids, right_side = _localize(shard, "right", ids[1], sides[1])
     left, right = (shard.unpad(x, (*(x.ndim - 1) * [None], "width"), 0) for x in (left, right))
-    operands = left, right, left_ids, right_ids
     if shard.kernels:
-        paddings = {
-            "left_padding_id": _padding_id(left_side),
-            "right_padding_id": _padding_id(right_side),
-        }
-        (dots,) = backends.call(
-            "dot_rows", operands, [((*left_ids.shape[:-1], 1), np.float32)], **paddings
-        )
+        slots = left_ids.shape[:-1]
+        dots = backends.call(
+            "dot_rows",
+            [
+                _for_kernel(left, left_ids),
+                _for_kernel(right, right_ids),
+                _flat(left_ids),
+                _flat(right_ids),
+            ],
+            [(slots, np.float32)],
+            left_padding_id=_padding_id(left_side),
+            right_padding_id=_padding_id(right_side),
+        )[0][..., None]
     else:
-        dots = dense.dot_rows(*operands, sides=(left_side, right_side))
+        dots = dense.dot_rows(left, right, left_ids, right_ids, sides=(left_side, right_side))
     return [shard.sum(dots, ["left", "right", "width"])]
 
 
@@ -185,8 +209,11 @@ def run_add(shard: Shard, table: Array, ids: Array, updates: Array, seeds: Array
     if not shard.kernels:
         return [dense.add_rows(table, ids, updates, seeds)]
     operands = updates, left_out(ids), ids, left_out(ids, np.float32), table, seeds
-    result = table.shape, table.dtype
-    return [_call_sum("add_rows", operands, (Side(), Side()), result, True, aliases={4: 0})]
+    return [
+        _call_sum(
+            *operands, sides=(Side(), Side()), shape=table.shape, dtype=table.dtype, linear=True
+        )
+    ]
 
 
 def distinct_signature(ids: ShapedArray, **_: Any) -> Signature:

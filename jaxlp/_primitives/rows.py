@@ -38,6 +38,12 @@ def sum_rows(*operands: Array, sides: Sides, target: Target, linear: bool) -> Ar
     return _sum(*operands, sides=sides, target=target, linear=linear)[0]
 
 
+def inner_product(constant: Array, matrix: Array) -> Array:
+    """In f32. Its transpose scales and rounds `constant` in a kernel, which asks for huge pages."""
+    ids, sides = jnp.zeros((matrix.shape[0], 0), jnp.int32), (Side(bags=True), Side(bags=True))
+    return _dot(constant[:, None], matrix[:, None], ids, ids, sides=sides)[0].sum()
+
+
 def add_rows(table: Array, ids: Array, updates: Array, seeds: Array) -> Array:
     return _add(table, ids, updates, seeds)[0]
 

@@ -71,8 +71,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         kernels = {"cross_entropy_statistics", "cross_entropy_gradient"}
         if FUSED and dtype == BF16 and hidden.shape[-1] % 2 == 0:
             kernels = {"linear_forward", "linear_backward"}
-        if options.get("reduction") == "none":
-            kernels.add("cross_entropy_tangent")
+        kernels |= {"cross_entropy_tangent"} if np.ndim(cotangent) else {"dot_rows", "sum_rows"}
         value, aux, d_value, actual = self.run_kernels(
             kernels if api is jaxlp else (), derivatives, point, tangents, cotangent, labels
         )
