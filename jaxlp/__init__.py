@@ -1,5 +1,8 @@
 """Low-precision embedding and cross-entropy kernels for JAX."""
 
+import importlib.util
+import types
+
 from jaxlp import reference, testing
 from jaxlp._cross_entropy import cross_entropy
 from jaxlp._embedding import embedding
@@ -19,3 +22,12 @@ __all__ = [
     "take_rows",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    """Imports the Flax layers, and so Flax, on first use."""
+    if name not in ("linen", "nnx"):
+        raise AttributeError(f"module 'jaxlp' has no attribute {name!r}")
+    if importlib.util.find_spec("flax") is None:
+        raise ImportError(f"jaxlp.{name} needs Flax: pip install flax")
+    return importlib.import_module(f"jaxlp.{name}")

@@ -31,7 +31,7 @@ JAXLP_INLINE void Prefetch(const void* data, int64_t bytes_ahead = 0) {
 
 // How many rows ahead to ask for, to have about as many lines on their way as a core can.
 JAXLP_INLINE int64_t RowsAhead(int64_t row_bytes) {
-  return row_bytes <= 256 ? 16 : row_bytes <= 1024 ? 8 : 4;
+  return row_bytes <= 256 ? 32 : row_bytes <= 1024 ? 16 : 8;
 }
 
 JAXLP_INLINE void PrefetchSpan(const void* data, int64_t bytes) {

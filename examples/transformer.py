@@ -1,0 +1,106 @@
+"""A GPT-2 with a tied table, whose two ends come from jaxlp or from plain JAX."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import jaxlp
+
+# Named as in GPT-2's checkpoints. They stay f32, and are cast where they are used.
+Params = dict[str, Array]
+TABLE = "wte.weight"
+
+
+def init(classes: int, length: int, width: int, layers: int) -> Params:
+    keys = iter(jax.random.split(jax.random.key(0), 2 + 4 * layers))
+    params = {
+        name: 0.02 * jax.random.normal(next(keys), (rows, width))
+        for name, rows in ((TABLE, classes), ("wpe.weight", length))
+    }
+    for name in ("ln_f", *(f"h.{i}.ln_{j}" for i in range(layers) for j in (1, 2))):
+        params |= {f"{name}.weight": jnp.ones(width), f"{name}.bias": jnp.zeros(width)}
+    shapes = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
+    for layer in range(layers):
+        for name, (inputs, outputs) in shapes.items():
+            params[f"h.{layer}.{name}.weight"] = 0.02 * jax.random.normal(
+                next(keys), (inputs * width, outputs * width)
+            )
+            params[f"h.{layer}.{name}.bias"] = jnp.zeros(outputs * width)
+    return params
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    """`dtype` is that of the activations. A batch is `[size, length + 1]` ids."""
+
+    heads: int
+    dtype: Any = jnp.bfloat16
+
+    def embed(self, table: Array, ids: Array) -> Array:
+        return jaxlp.embedding(table, ids, dtype=self.dtype)
+
+    def score(self, hidden: Array, table: Array, labels: Array) -> Array:
+        return jaxlp.linear_cross_entropy(hidden, table, labels)
+
+    def loss(self, params: Params, batch: Array) -> Array:
+        return self.score(self.hidden(params, batch[:, :-1]), params[TABLE], batch[:, 1:])
+
+    def hidden(self, params: Params, ids: Array) -> Array:
+        def norm(name: str, x: Array) -> Array:
+            standard = jax.nn.standardize(x.astype(jnp.float32), algorithm="stable", epsilon=1e-5)
+            return (
+                standard * params[f"{name}.weight"][None, None] + params[f"{name}.bias"][None, None]
+            ).astype(self.dtype)
+
+        def dense(name: str, x: Array) -> Array:
+            weight, bias = (
+                params[f"{name}.{part}"].astype(self.dtype) for part in ("weight", "bias")
+            )
+            return x @ weight + bias[None, None]
+
+        x = self.embed(params[TABLE], ids) + params["wpe.weight"][None, : ids.shape[1]].astype(
+            self.dtype
+        )
+        for layer in (f"h.{i}" for i in range(sum(name.endswith("ln_1.bias") for name in params))):
+            mixed = self._attend(dense(f"{layer}.attn.c_attn", norm(f"{layer}.ln_1", x)))
+            x += dense(f"{layer}.attn.c_proj", mixed)
+            x += dense(
+                f"{layer}.mlp.c_proj",
+                jax.nn.gelu(dense(f"{layer}.mlp.c_fc", norm(f"{layer}.ln_2", x))),
+            )
+        return norm("ln_f", x)
+
+    def _attend(self, qkv: Array) -> Array:
+        size, length, _ = qkv.shape
+        q, k, v = jnp.unstack(qkv.reshape(size, length, 3, self.heads, -1), axis=2)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) * q.shape[-1] ** -0.5
+        scores = jnp.where(jnp.tri(length, dtype=bool)[None, None], scores, -jnp.inf)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v).reshape(
+            size, length, -1
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainTransformer(Transformer):
+    """The same model as Flax and optax compute it. `ends` overrides the dtype of the two ends."""
+
+    ends: Any = None
+
+    def embed(self, table: Array, ids: Array) -> Array:
+        return table.astype(self.ends or self.dtype)[ids].astype(self.dtype)
+
+    def score(self, hidden: Array, table: Array, labels: Array) -> Array:
+        dtype = self.ends or self.dtype
+        logits = hidden.astype(dtype) @ table.astype(dtype).T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(
+            dtype=jnp.float32
+        )
