@@ -68,7 +68,7 @@ class Check:
             command, cwd=ROOT, env=self.environment, stdout=output, stderr=output, process_group=0
         ) as process:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return "passed" if process.wait(seconds) == 0 else "failed"
+                return f"failed with status {status}" if (status := process.wait(seconds)) else "passed"
             os.killpg(process.pid, signal.SIGKILL)
             return "timed out"
 
