@@ -20,8 +20,9 @@ from typing import Any
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "gpu-check"
 TIME_LIMIT_SECONDS = 470
-# Small cases that between them reach every kernel.
-SANITIZED_TESTS = "each_threshold or slices or masked_classes or key_decides or layouts0"
+# Small cases that between them reach every kernel. None has a matrix product: under the sanitizer,
+# a test with one hung.
+SANITIZED_TESTS = "each_threshold or slices or masked_classes or key_decides or narrower"
 
 
 class Check:
@@ -68,7 +69,11 @@ class Check:
             command, cwd=ROOT, env=self.environment, stdout=output, stderr=output, process_group=0
         ) as process:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return f"failed with status {status}" if (status := process.wait(seconds)) else "passed"
+                return (
+                    f"failed with status {status}"
+                    if (status := process.wait(seconds))
+                    else "passed"
+                )
             os.killpg(process.pid, signal.SIGKILL)
             return "timed out"
 
@@ -123,24 +128,17 @@ def main() -> int:
         "xdist.plugin",
     )
     workers = f"--numprocesses={max((os.cpu_count() or 1) // 2, 2)}"
-    commands = {"tests": [*pytest, workers, "tests/kernels"]}
-    for tool in () if arguments.rehearse else ("memcheck", "racecheck", "synccheck"):
-        sanitizer = (
-            "compute-sanitizer",
-            f"--tool={tool}",
-            "--error-exitcode=1",
-            "--kernel-name=kns=jaxlp",
+    check.stage("tests", *pytest, workers, "tests/kernels", seconds=150)
+
+    def sanitize(tool: str) -> None:
+        flags = "--error-exitcode=1", "--kernel-name=kns=jaxlp", "--report-api-errors=no"
+        tests = *pytest, "-k", SANITIZED_TESTS, "tests/kernels"
+        check.stage(tool, "compute-sanitizer", f"--tool={tool}", *flags, *tests, seconds=50)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(
+            pool.map(sanitize, [] if arguments.rehearse else ["memcheck", "racecheck", "synccheck"])
         )
-        commands[tool] = [
-            *sanitizer,
-            "--report-api-errors=no",
-            *pytest,
-            "-k",
-            SANITIZED_TESTS,
-            "tests/kernels",
-        ]
-    with concurrent.futures.ThreadPoolExecutor(len(commands)) as pool:
-        list(pool.map(lambda name: check.stage(name, *commands[name], seconds=150), commands))
     check.stage(
         "bench",
         python,

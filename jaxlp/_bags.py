@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._dense.rows import Side, Target, left_out
-from jaxlp._types import out_sharding, positions, resharded
+from jaxlp._types import out_sharding, resharded
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """What the test files share."""
 
 import functools
+import os
 import pathlib
 import re
+import subprocess
 import zlib
 
 import jax
@@ -30,6 +32,18 @@ WRAPPERS = {
 def kernels_in(program):
     """The jaxlp custom calls in the text of a lowered or compiled program, without the prefix."""
     return set(re.findall(r'(?:custom_call @|custom_call_target=")jaxlp_(\w+)', program))
+
+
+def run(*command, **environment):
+    """Runs a program in the source folder."""
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "timeout": 1800,
+    }
+    return subprocess.run([*map(str, command)], cwd=ROOT, env=environment, **options)
 
 
 def with_dtypes(*cases):
@@ -69,6 +83,11 @@ class TestCase(parameterized.TestCase):
         lowered = jax.jit(function).lower(*arguments)
         self.assertEqual(kernels_in(lowered.as_text()), set(kernels))
         return lowered.compile()(*arguments)
+
+    def assert_succeeds(self, *command, **environment):
+        finished = run(*command, **environment)
+        self.assertEqual(finished.returncode, 0, finished.stdout[-6000:])
+        return finished.stdout
 
     def assert_close(self, actual, expected, *, dtype=None, allowance=None):
         if dtype is not None:

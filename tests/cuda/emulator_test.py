@@ -1,0 +1,60 @@
+"""The CUDA sources on the emulator, and the C++ tests."""
+
+import os
+import sys
+
+from absl.testing import absltest, parameterized
+
+from tests import support
+
+BUILD = support.ROOT / "build" / "tests"
+# The sanitizers are slow, so they get the tests that stress indexing.
+INDEXING = "threshold or slices or pair_of_dtypes or empty or unaligned or narrower or key_decides or handler"
+
+
+class EmulatorTest(support.TestCase):
+    def run_kernel_tests(self, build, selection, **environment):
+        (module,) = (BUILD / build).glob("_cpu*.so")
+        environment |= {"JAXLP_TEST_EMULATOR": module, "JAX_PLATFORMS": "cpu"}
+        program = "import tests, jaxlp; print(jaxlp._primitives.backends.cpu.variant)"
+        self.assertIn(
+            "emulator", self.assert_succeeds(sys.executable, "-c", program, **environment)
+        )
+        self.assert_succeeds(
+            sys.executable, "-m", "pytest", "-xs", "tests/kernels", "-k", selection, **environment
+        )
+
+    def test_operations_and_transformations(self):
+        self.run_kernel_tests("emulator", "not reference")
+
+    def test_under_sanitizers_in_another_order(self):
+        compiler = os.environ.get("CXX", "c++")
+        runtimes = [
+            self.assert_succeeds(compiler, f"-print-file-name={name}").strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        environment = {
+            "LD_PRELOAD": " ".join(runtimes),
+            "ASAN_OPTIONS": "detect_leaks=0",
+            "JAXLP_EMULATOR_SEED": 2,
+        }
+        self.run_kernel_tests("sanitized_emulator", INDEXING, **environment)
+
+    @parameterized.parameters(
+        ("barrier", "wrong result"),
+        ("bounds", "heap-buffer-overflow"),
+        ("alignment", "misaligned access"),
+        ("shuffle", "divergent warp"),
+    )
+    def test_finds_a_planted_fault(self, kernel, message):
+        self.assert_succeeds(BUILD / "planted_faults", kernel, "sound")
+        faulty = support.run(BUILD / "planted_faults", kernel, "faulty")
+        self.assertNotEqual(faulty.returncode, 0)
+        self.assertIn(message, faulty.stdout)
+
+    def test_launch_plans(self):
+        self.assert_succeeds(BUILD / "plan_test")
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,143 @@
+"""Compiles for one H100, and for eight, with XLA's real CUDA plugin and no GPU."""
+
+import functools
+import importlib.util
+import pathlib
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import P
+from jax.experimental import topologies
+from jax.sharding import AxisType
+
+import jaxlp
+from jaxlp._primitives import backends, partitioning
+from tests import hlo, support
+from tests.support import BF16, F32
+
+TOKENS, CLASSES, DEPTH = 8192, 128256, 4096
+LOSS = {"cross_entropy_statistics", "cross_entropy_gradient"}
+
+
+@functools.cache
+def devices():
+    config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=config, topology="1x1x8"
+    ).devices
+
+
+def compile_for_one(function, *types, **options):
+    sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+    return (
+        jax.jit(function, **options)
+        .lower(*(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types))
+        .compile()
+    )
+
+
+def tied_loss(table, ids):
+    return jaxlp.linear_cross_entropy(jaxlp.embedding(table, ids), table, ids, chunk_size=512)
+
+
+def with_tangent(function):
+    return lambda x, ids, tangent: jax.jvp(lambda x: function(x, ids), (x,), (tangent,))
+
+
+def transposed(function):
+    return lambda x, ids, cotangent: jax.vjp(lambda x: function(x, ids), x)[1](cotangent)
+
+
+@absltest.skipUnless(importlib.util.find_spec("jax_cuda13_plugin"), "needs jax-cuda13-plugin")
+class H100CompileTest(support.TestCase):
+    def check(self, kernels, scratch, function, *types, **options):
+        compiled = compile_for_one(function, *types, **options)
+        self.assertEqual(support.kernels_in(compiled.as_text()), set(kernels))
+        self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, scratch)
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    @support.with_dtypes()
+    def test_loss(self, dtype):
+        logits, labels = ((TOKENS, CLASSES), dtype), ((TOKENS,), np.int32)
+        self.check(["cross_entropy_statistics"], 2**20, jaxlp.cross_entropy, logits, labels)
+        self.check(LOSS, 2**20, jax.value_and_grad(jaxlp.cross_entropy), logits, labels)
+        kernels = "cross_entropy_statistics", "cross_entropy_tangent"
+        self.check(kernels, 2**20, with_tangent(jaxlp.cross_entropy), logits, labels, logits)
+
+    @support.with_dtypes()
+    def test_lookup_and_bags(self, dtype):
+        table, rows = ((CLASSES, DEPTH), dtype), ((TOKENS, DEPTH), dtype)
+        ids, bags = ((TOKENS,), np.int32), ((TOKENS, 32), np.int32)
+        self.check(["gather"], 0, with_tangent(jaxlp.embedding), table, ids, table)
+        self.check(["sum_rows"], 2**24, transposed(jaxlp.embedding), table, ids, rows)
+        self.check(["sum_rows"], 2**25, with_tangent(jaxlp.embedding_bag), table, bags, table)
+        self.check(["sum_rows"], 2**25, transposed(jaxlp.embedding_bag), table, bags, rows)
+
+    def test_sparse_step(self):
+        def step(table, ids):
+            rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32)
+            return jaxlp.add_rows(table, rows, values, key=jax.random.key(0))
+
+        self.check(
+            ["gather", "add_rows"],
+            2**22,
+            step,
+            ((10**7, 64), BF16),
+            ((256,), np.int32),
+            donate_argnums=0,
+        )
+
+    def test_linear_loss(self):
+        step, head = (
+            jax.value_and_grad(jaxlp.linear_cross_entropy, (0, 1)),
+            ((CLASSES, DEPTH), BF16),
+        )
+        limit = 16.8e9 / 3  # A third of what plain JAX takes.
+        for tokens in (32768, 131072):
+            scratch = self.check(
+                [*LOSS, "sum_rows"],
+                limit,
+                step,
+                ((tokens, DEPTH), BF16),
+                head,
+                ((tokens,), np.int32),
+            )
+            limit = (
+                scratch + (131072 - 32768) * DEPTH * 4.1
+            )  # Only the f32 gradient of `hidden` grows.
+
+    @parameterized.product(
+        specs=[(P("x"), P()), (P(), P("x")), (P("x"), P("y"))],
+        kind=[AxisType.Auto, AxisType.Explicit],
+    )
+    def test_eight_devices(self, specs, kind):
+        mesh = jax.sharding.Mesh(np.reshape(devices(), (4, 2)), ("x", "y"), axis_types=(kind, kind))
+        ids, table = (jax.NamedSharding(mesh, spec) for spec in specs)
+        types = (
+            jax.ShapeDtypeStruct((CLASSES, 256), BF16, sharding=table),
+            jax.ShapeDtypeStruct((TOKENS,), np.int32, sharding=ids),
+        )
+        compiled = (
+            jax.jit(jax.value_and_grad(tied_loss), out_shardings=(None, table))
+            .lower(*types)
+            .compile()
+        )
+        self.assertEqual(support.kernels_in(compiled.as_text()), {*LOSS, "gather", "sum_rows"})
+        transfers = hlo.transfers(compiled)
+        self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
+        self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 3 * 512)
+        # The table's gradient crosses once for each of its two uses, and only if tokens are split.
+        self.assertLessEqual(sum(t.size > TOKENS * 256 for t in transfers), 2 * (specs[0] != P()))
+
+    def test_without_cuda_kernels_warns_once_and_takes_the_reference(self):
+        partitioning.warn_once.cache_clear()
+        types = ((99, 8), BF16), ((5,), np.int32)
+        with absltest.mock.patch.object(backends, "cuda", None):
+            with self.assertWarnsRegex(RuntimeWarning, "JAXLP_CUDA=pypi pip install") as caught:
+                self.check([], 2**20, jax.grad(tied_loss), *types)
+            self.assertLen(caught.warnings, 1)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,63 @@
+"""Reads the machine code of every CUDA kernel, for every architecture."""
+
+import importlib.metadata
+import os
+import re
+
+from absl.testing import absltest, parameterized
+
+from jaxlp._primitives import backends
+from tests import support
+
+ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
+# How many 16-byte loads the loop of each kernel has. Embedding kernels have a form for rows that
+# are not whole packs, which has the number 1 in its name and no such loads.
+WIDE_LOADS = {
+    "ReduceRows": 4,
+    "WriteGradient": 4,
+    "GatherRows": 4,
+    "SumSlices": 4,
+    "MergeSlices": 1,
+    "DotRows": 2,
+}
+OTHERS = ("MergeSplits", "CountDigits", "PlaceEntries", "ListEntries")
+
+
+def tool(name):
+    return next(
+        f.locate() for f in importlib.metadata.files(f"nvidia-cuda-{name}") if f.name == name
+    )
+
+
+class MachineCodeTest(support.TestCase):
+    def dump(self, *flags):
+        path = f"{tool('nvdisasm').parent}{os.pathsep}{os.environ['PATH']}"
+        return self.assert_succeeds(tool("cuobjdump"), *flags, backends.cuda.__file__, PATH=path)
+
+    def test_has_ptx_for_later_cards(self):
+        self.assertIn("sm_80.ptx", self.dump("--list-ptx"))
+
+    @parameterized.parameters(*ARCHITECTURES)
+    def test_no_local_memory_and_wide_loads(self, architecture):
+        usage = re.findall(
+            r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)",
+            self.dump("-res-usage", "-arch", architecture),
+        )
+        self.assertEmpty([name for name, stack, local in usage if (stack, local) != ("0", "0")])
+        functions = self.dump("-sass", "-arch", architecture).split("Function : ")[1:]
+        self.assertLen(functions, len(usage))
+        seen = set()
+        for function in functions:
+            name = function.split()[0]
+            (kernel,) = (kernel for kernel in (*WIDE_LOADS, *OTHERS) if kernel in name)
+            seen.add(kernel)
+            self.assertNotRegex(function, r"\b(LDL|STL)\b|\b(ATOM|RED)G?\.[\w.]*F(16|32)", name)
+            if kernel in WIDE_LOADS and "Li1E" not in name:
+                self.assertGreaterEqual(
+                    len(re.findall(r"LDG\.E[\w.]*\.128", function)), WIDE_LOADS[kernel], name
+                )
+        self.assertSameElements(seen, [*WIDE_LOADS, *OTHERS])
+
+
+if __name__ == "__main__":
+    absltest.main()

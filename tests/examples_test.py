@@ -1,0 +1,117 @@
+"""The examples, run as users run them."""
+
+import importlib.util
+import pathlib
+import re
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from examples import classify, text, training, transformer
+from tests import support
+
+SAMPLE = "Naïve cafés\nsay “hi” 世界.\n"
+
+
+class TextTest(support.TestCase):
+    def saved(self, data):
+        path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "text.txt")
+        path.write_bytes(data)
+        return path
+
+    @parameterized.product(
+        encoding=["utf-8", "utf-16-le", "utf-16-be"],
+        mark=["", "\ufeff"],
+        newline=["\n", "\r\n", "\r"],
+    )
+    def test_reads_files_as_saved(self, encoding, mark, newline):
+        self.assertEqual(
+            text.read(self.saved((mark + SAMPLE.replace("\n", newline)).encode(encoding))), SAMPLE
+        )
+
+    @parameterized.parameters(
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"caf\xe9!", "not valid utf-8 at byte 3"),
+        (bytes(8), "not text"),
+    )
+    def test_names_the_cause(self, data, message):
+        self.assertRaisesRegex(SystemExit, message, text.read, self.saved(data))
+
+    def test_missing_or_short_file(self):
+        self.assertRaisesRegex(SystemExit, "No such file", text.read, pathlib.Path("no such file"))
+        self.assertRaisesRegex(SystemExit, "has 3 tokens", text.batches, np.arange(3), 1, 3)
+
+
+class TrainingTest(support.TestCase):
+    def test_demo(self):
+        output = self.assert_succeeds(sys.executable, "-m", "examples.demo", "--steps", "40")
+        losses, slopes = (
+            re.findall(r"\d+\.\d+", re.search(f"{name}: .*", output)[0])
+            for name in ("Loss", "derivative")
+        )
+        self.assertLess(float(losses[-1]), float(losses[0]) - 1)
+        self.assertAlmostEqual(float(slopes[0]) / float(slopes[1]), 1, delta=0.01)
+        self.assertLess(*map(float, re.findall(r"error ([\d.]+)%", output)))
+
+    def test_bf16_follows_the_f32_curve_of_plain_jax(self):
+        ids, classes = text.encode(text.read(None), most=1000)
+        params = transformer.init(classes, 16, 32, layers=1)
+        ours, plain = (
+            training.run(
+                training.make_step(model.loss, 3e-3),
+                params,
+                text.batches(ids, 16, 16),
+                200,
+                quiet=True,
+            )[1]
+            for model in (transformer.Transformer(2), transformer.PlainTransformer(2, jnp.float32))
+        )
+        self.assertLess(ours[-1], ours[0] - 2)
+        np.testing.assert_allclose(ours, plain, rtol=0.01)
+
+    def test_bf16_classifier_reaches_the_f32_accuracy(self):
+        ids, labels = classify.load()
+        wide = classify.held_out_accuracy(ids, labels, jnp.float32, False, epochs=10)
+        self.assertGreater(wide, 0.7)
+        # One standard error, on some 500 held-out docstrings, is 0.016.
+        self.assertGreater(
+            classify.held_out_accuracy(ids, labels, jnp.bfloat16, True, epochs=10), wide - 0.016
+        )
+
+
+@absltest.skipUnless(
+    importlib.util.find_spec("transformers"), "needs transformers, and downloads a model"
+)
+class PretrainedTest(support.TestCase):
+    def test_loss_equals_that_of_transformers(self):
+        import torch
+        import transformers
+
+        from examples import finetune
+
+        name, sample = "distilbert/distilgpt2", text.read(None)[:500]
+        params, heads, encode = finetune.load(name)
+        ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name).encode(sample)])
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(
+            ids, labels=ids
+        ).loss
+        ours = jax.jit(transformer.Transformer(heads, jnp.float32).loss)(
+            params, encode(sample)[None]
+        )
+        self.assertAlmostEqual(float(ours), theirs.item(), delta=1e-4)
+
+    def test_finetune(self):
+        sizes = "--steps=3", "--batch=2", "--length=32", "--iterations=8"
+        output = self.assert_succeeds(sys.executable, "-m", "examples.finetune", *sizes)
+        *_, earlier, last = map(float, re.search("by iteration: (.*)", output)[1].split())
+        self.assertAlmostEqual(earlier / last, 1, delta=0.1)
+        self.assertLen(re.findall("ms a step", output), 2)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,120 @@
+"""The custom calls by themselves: whatever they are given, they answer or return an error."""
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from jaxlp._primitives import backends
+from tests import oracle, support
+from tests.support import BF16, F16, F32
+
+CALL = backends.call
+
+
+def model(table, ids):
+    """Between them, this function's derivatives call every kernel."""
+    _, values, local_ids = jaxlp.take_rows(table, ids)
+    hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
+    table = jaxlp.add_rows(table, ids[:, 0], hidden, key=jax.random.key(0))
+    loss = jaxlp.linear_cross_entropy(hidden, table, ids[:, 0], bias=table[:, 0])
+    return loss + jaxlp.cross_entropy(
+        hidden, ids[:, 1], class_weights=np.ones(8), label_smoothing=0.1
+    )
+
+
+def recorded_calls():
+    """One sound call of each kernel, as the arguments of `backends.call` with types for operands."""
+    calls = {}
+
+    def record(kernel, operands, results, scratch=(), aliases=None, **attributes):
+        calls[kernel] = (
+            [(x.shape, x.dtype) for x in operands],
+            [*results, *scratch],
+            aliases,
+            attributes,
+        )
+        return CALL(kernel, operands, results, scratch, aliases, **attributes)
+
+    table, ids = np.ones((11, 8), BF16), np.zeros((6, 2), np.int32)
+    with absltest.mock.patch.object(backends, "call", record):
+        jax.jit(
+            lambda t: (jax.grad(model)(t, ids), jax.jvp(lambda t: model(t, ids), (t,), (t,)))
+        ).lower(table)
+    return calls
+
+
+class HandlersTest(support.TestCase):
+    def run_call(self, kernel, operands, results, aliases, attributes):
+        def fill(shape, dtype):
+            return self.rng.integers(-3, 20, shape).astype(dtype)
+
+        call = jax.jit(lambda *arrays: CALL(kernel, arrays, results, (), aliases, **attributes))
+        jax.block_until_ready(call(*(fill(*operand) for operand in operands)))
+
+    def test_each_handler_checks_its_buffers_and_attributes(self):
+        calls = recorded_calls()
+        module = backends.cpu if jax.default_backend() == "cpu" else backends.cuda
+        self.assertSameElements([f"jaxlp_{kernel}" for kernel in calls], module.handlers)
+        for kernel, (operands, results, aliases, attributes) in calls.items():
+            self.run_call(kernel, operands, results, aliases, attributes)  # With arbitrary values.
+            broken = [
+                (operands[:-1], results, None, attributes),
+                ([*operands, operands[0]], results, aliases, attributes),
+            ]
+            broken += [(operands, results, aliases, {})] if attributes else []
+            broken += [([(operands[0][0], np.int8), *operands[1:]], results, None, attributes)]
+            for i, (shape, dtype) in enumerate(results):
+                if np.prod(shape) > 1:
+                    shorter = [
+                        *results[:i],
+                        ((*shape[:-1], shape[-1] - 1), dtype),
+                        *results[i + 1 :],
+                    ]
+                    broken.append((operands, shorter, None, attributes))
+            for number, arguments in enumerate(broken):
+                with self.assertRaisesRegex(
+                    Exception, "jaxlp: .* must ", msg=f"{kernel}, case {number}"
+                ):
+                    self.run_call(kernel, *arguments)
+
+    def test_slices_survive_ids_that_are_not_in_the_promised_order(self):
+        ids, none = self.integers(5000, 9) - 1, np.zeros(0, np.int32)
+        scratch = [
+            ((30000,), np.int32),
+            ((backends.cpu.sort_counters,), np.int32),
+            ((200, 8), F32),
+            ((7,), np.uint8),
+        ]
+        flags = {"from_padding_id": np.int64(-1), "to_padding_id": np.int64(-1), "linear": True}
+        updates = np.ones((5000, 8), F32)
+        for ascending in (True, False):  # The first result is unspecified.
+            (sums,) = CALL(
+                "sum_rows",
+                [updates, none, ids, none],
+                [((7, 8), F32)],
+                scratch,
+                ascending=ascending,
+                **flags,
+            )
+            sums.block_until_ready()
+        self.assert_same(sums, oracle.embedding_gradient(updates, ids, 7))
+
+    @parameterized.product(dtype=[BF16, F16], width=[13, 9001])
+    def test_gradient_narrower_than_f32_logits(self, dtype, width):
+        logits, labels, ones = self.normal((3, width)), self.integers(3, width - 2), np.ones(3, F32)
+        operands = logits, labels, ones[:0], np.int32([width - 2]), 5 * ones, ones, -ones, ones
+        options = {
+            "num_classes": np.int64(0),
+            "scale": F32.type(1),
+            "softcap": F32.type(0),
+            "smoothing": False,
+        }
+        (gradient,) = CALL("cross_entropy_gradient", operands, [(logits.shape, dtype)], **options)
+        exact = np.exp(oracle.f64(logits) - 5)
+        exact[np.arange(3), labels], exact[:, -2:] = -1, 0
+        self.assert_close(gradient, exact, dtype=dtype)
+
+
+if __name__ == "__main__":
+    absltest.main()
