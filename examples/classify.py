@@ -124,9 +124,8 @@ def main() -> None:
         ("bf16", jnp.bfloat16, False),
         ("bf16, stochastic", jnp.bfloat16, True),
     ):
-        print(
-            f"{name:18}{held_out_accuracy(ids, labels, dtype, stochastic, epochs):.1%} held-out accuracy"
-        )
+        accuracy = held_out_accuracy(ids, labels, dtype, stochastic, epochs)
+        print(f"{name:18}{accuracy:.1%} held-out accuracy")
 
 
 if __name__ == "__main__":

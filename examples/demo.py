@@ -34,7 +34,7 @@ def main() -> None:
     means = (statistics.fmean(losses[i : i + tenth]) for i in range(0, len(losses), tenth))
     print("Loss:", " ".join(f"{mean:.2f}" for mean in means))
 
-    batch = next(batches)
+    batch = jnp.asarray(next(batches))
     gradient = jax.jit(jax.grad(model.loss))(params, batch)
     direction = jax.tree.map(jnp.sign, gradient)
     _, slope = jax.jit(lambda p, d: jax.jvp(lambda p: model.loss(p, batch), (p,), (d,)))(
@@ -48,9 +48,8 @@ def main() -> None:
     for name, each in (("jaxlp", model), ("plain JAX", plain)):
         found = jax.jit(jax.grad(each.loss))(params, batch)[TABLE]
         error = jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
-        print(
-            f"  {name:10}{training.cost(training.make_step(each.loss, RATE), params, batch)}, error {error:.2%}"
-        )
+        cost = training.cost(training.make_step(each.loss, RATE), params, batch)
+        print(f"  {name:10}{cost}, error {error:.2%}")
 
 
 if __name__ == "__main__":

@@ -90,9 +90,8 @@ def main() -> None:
     )
     print("Eigenvalue of largest size, by iteration:", " ".join(f"{x:.1f}" for x in estimates))
     for name, each in (("jaxlp", model), ("plain JAX", PlainTransformer(heads))):
-        print(
-            f"{name:10}{training.cost(training.make_step(each.loss, 5e-5), params, probe, repeats=3)}"
-        )
+        cost = training.cost(training.make_step(each.loss, 5e-5), params, probe, repeats=3)
+        print(f"{name:10}{cost}")
 
 
 if __name__ == "__main__":

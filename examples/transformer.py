@@ -56,10 +56,10 @@ class Transformer:
 
     def hidden(self, params: Params, ids: Array) -> Array:
         def norm(name: str, x: Array) -> Array:
-            standard = jax.nn.standardize(x.astype(jnp.float32), algorithm="stable", epsilon=1e-5)
-            return (
-                standard * params[f"{name}.weight"][None, None] + params[f"{name}.bias"][None, None]
-            ).astype(self.dtype)
+            centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
+            standard = centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+            weight, bias = (params[f"{name}.{part}"][None, None] for part in ("weight", "bias"))
+            return (standard * weight + bias).astype(self.dtype)
 
         def dense(name: str, x: Array) -> Array:
             weight, bias = (

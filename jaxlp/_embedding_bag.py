@@ -130,8 +130,8 @@ def _weighted_sum(
 
     if not lookup.scale_grad_by_freq:
         return pool(table, factors)
-    # The value, and the derivative in the weights, come from the table as a constant. The derivative
-    # in the table comes from a sum with scaled weights, whose value is never computed.
+    # The value, and the derivative in the weights, come from the table as a constant. That in
+    # the table comes from a sum with scaled weights, whose value is never computed.
     constant, scaled = (
         jax.lax.stop_gradient(table),
         lookup.inverse_counts(table, ids, factors.dtype),

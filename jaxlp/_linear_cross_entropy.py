@@ -65,10 +65,12 @@ def linear_cross_entropy(
         raise ValueError(f"head must have at least one class; got shape {head.shape}")
     if hidden.shape[-1:] != (depth,):
         raise ValueError(
-            f"hidden must have shape [..., {depth}] for a head of shape {head.shape} and layout {layout!r}; got {hidden.shape}"
+            f"hidden must have shape [..., {depth}] for a head of shape {head.shape} and "
+            f"layout {layout!r}; got {hidden.shape}"
         )
-    if bias is not None and (bias := _arguments.float_array("bias", bias)).shape != (width,):
-        raise ValueError(f"bias must have shape ({width},); got {bias.shape}")
+    offsets = jnp.zeros(0, jnp.float32) if bias is None else _arguments.float_array("bias", bias)
+    if bias is not None and offsets.shape != (width,):
+        raise ValueError(f"bias must have shape ({width},); got {offsets.shape}")
     chunk_size = _arguments.integer("chunk_size", chunk_size)
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be positive or None; got {chunk_size}")
@@ -91,7 +93,7 @@ def linear_cross_entropy(
     # The products are traced later, when this setting may have ended.
     precision = jax.config.values["jax_default_matmul_precision"]
     projection = Projection(options.rows, layout, hidden.dtype, precision, chunk_size)
-    point = hidden, head, jnp.zeros(0, jnp.float32) if bias is None else bias
+    point = hidden, head, offsets
     run = _chunked if _route.use_kernels(*(x.dtype for x in point)) else _whole
     return run(projection, options, point, labels, weights, class_weights)
 
@@ -146,7 +148,7 @@ def _rounded(x: Array, dtype: Any) -> Array:
     return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
 
 
-_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(*primals, dtype), *tangents))
+_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(primals[0], dtype), tangents[0]))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -200,7 +202,7 @@ def _scalar_loss_jvp(
     )
     if moving:
         own, gradients = linear.statistics_and_gradients(
-            problem, targets.weights, projection, options, moving
+            problem, targets.weights, projection, options, list(moving)
         )
     else:
         own, gradients = linear.statistics(problem, projection, options), {}

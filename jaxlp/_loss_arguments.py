@@ -27,7 +27,7 @@ def check(
     return_aux: Any,
     vocab_axis_name: Any,
 ) -> tuple[Array, Array | None, Array | None, LossOptions]:
-    """Returns labels, weights, class weights and options, for logits of shape `[*tokens, width]`."""
+    """Returns labels, weights, class weights and options, for logits `[*tokens, width]`."""
     labels, ignore_index = _arguments.indices(
         "labels", labels, _arguments.integer("ignore_index", ignore_index)
     )

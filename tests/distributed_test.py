@@ -32,6 +32,7 @@ def curve(split, dtype, devices):
 
 def work(port, index):
     jax.config.update("jax_num_cpu_devices", 1)
+    jax.config.update("jax_disable_most_optimizations", True)
     sharded.join(f"127.0.0.1:{port}", 2, index)
     print("curves:", json.dumps([curve(*run, jax.devices()) for run in RUNS]))
     jax.distributed.shutdown()

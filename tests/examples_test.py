@@ -48,6 +48,8 @@ class TextTest(support.TestCase):
 
 
 class TrainingTest(support.TestCase):
+    optimized = True
+
     def test_demo(self):
         output = self.assert_succeeds(sys.executable, "-m", "examples.demo", "--steps", "40")
         losses, slopes = (
@@ -88,6 +90,8 @@ class TrainingTest(support.TestCase):
     importlib.util.find_spec("transformers"), "needs transformers, and downloads a model"
 )
 class PretrainedTest(support.TestCase):
+    optimized = True
+
     def test_loss_equals_that_of_transformers(self):
         import torch
         import transformers

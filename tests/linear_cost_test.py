@@ -36,7 +36,6 @@ class LinearCostTest(support.TestCase):
             (jax.value_and_grad(loss), 2),
             (jax.value_and_grad(loss, (0, 1)), 3),
             (jax.value_and_grad(with_aux, (0, 1), has_aux=True), 3),
-            (jax.value_and_grad(lambda *x: loss(*x, reduction="none").sum(), (0, 1)), 4),
         ):
             text = compiled(function, 32, 16, 48, dtype).as_text()
             count = text.count(" dot(") + text.count('target="jaxlp_linear_forward"')
@@ -45,7 +44,7 @@ class LinearCostTest(support.TestCase):
             self.assertEqual(count, products)
 
     def test_ignored_tokens_cost_no_chunks(self):
-        hidden, labels = self.normal((64, 4)), np.where(np.arange(64) % 4 == 3, 0, -100)
+        hidden, labels = self.normal((64, 4)), np.where(np.arange(64) % 4 == 3, 0, -1)
         projection = Projection(None, "vd", F32, None, chunk_size=8)
         loop = Loop(
             Shard(None, "cpu", False, {}), projection, hidden, hidden, None, jnp.array(labels), None

@@ -116,7 +116,7 @@ class LinearCrossEntropy(CrossEntropy):
 
 
 class Bags:
-    """Pools `ids[begin:end]` for each pair of `bounds`, one bag at a time. Ids are valid or padding."""
+    """Pools `ids[begin:end]` for each pair of `bounds`. Ids are valid or padding."""
 
     def __init__(
         self,

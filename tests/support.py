@@ -52,6 +52,14 @@ def with_dtypes(*cases):
 
 
 class TestCase(parameterized.TestCase):
+    # Most tests spend their time in LLVM, on programs that run for microseconds.
+    optimized = False
+
+    def setUp(self):
+        super().setUp()
+        quick = not self.optimized and jax.default_backend() == "cpu"
+        jax.config.update("jax_disable_most_optimizations", quick)
+
     @functools.cached_property
     def rng(self):
         """Seeded by the test's name, so that no test depends on which others ran."""

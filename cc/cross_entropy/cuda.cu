@@ -13,6 +13,10 @@ using M = Arithmetic;
 
 // This allows 64 registers a thread. With fewer the loops spill, and lose a fifth of their speed.
 constexpr int kBlocksPerCore = 4;
+// The capped tangent alone needs more, on Blackwell.
+template <typename Partial, typename Shape>
+constexpr bool kIsCappedTangent =
+    std::is_same_v<Partial, PartialTangent> && std::is_same_v<Shape, Shaper<M, Shaping::kCapped>>;
 
 // The row that this thread works on, which may lie past the last, and its place in the row's team.
 struct Seat {
@@ -138,7 +142,7 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
 }
 
 template <typename T, typename Partial, typename Args, typename Shape>
-__global__ void __launch_bounds__(kThreads, kBlocksPerCore)
+__global__ void __launch_bounds__(kThreads, (kBlocksPerCore - kIsCappedTangent<Partial, Shape>))
     ReduceRows(Args args, Shape shape, RowPlan plan) {
   const Seat seat(plan);
   const bool exists = seat.row < static_cast<uint32_t>(args.rows.count);

@@ -1,7 +1,8 @@
 """Gathers and sums of the rows that a list of slots names.
 
-Matrices are `[*stack, rows, width]`, where `stack` is the first few axes of the slots. An array with
-a value for each slot is `[*slots, 1]`, or `[*slots, 0]` to leave it out: ids are then 0, weights 1.
+Matrices are `[*stack, rows, width]`, where `stack` is the first few axes of the slots. An array
+with a value for each slot is `[*slots, 1]`, or `[*slots, 0]` to leave it out: ids are then 0, and
+weights 1.
 """
 
 import dataclasses
@@ -68,7 +69,7 @@ def _read(matrices: Array, ids: Array, side: Side, dtype: Any) -> tuple[Array, A
 def gather(table: Array, ids: Array, *, side: Side, dtype: Any, linear: bool) -> Array:
     """With `linear`, padding and bad ids give zeros: that is the lookup's derivative."""
     rows, padding, in_range = _read(table, ids, side, dtype)
-    constant = 0.0
+    constant: Any = 0.0
     if not linear:
         constant = jnp.where(padding, jnp.where(in_range, jax.lax.stop_gradient(rows), 0), jnp.nan)
     return jnp.where(in_range & ~padding, rows, constant).astype(dtype)

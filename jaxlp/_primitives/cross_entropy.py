@@ -130,7 +130,7 @@ def local_gradient(
 
 
 def _signature(result_dtypes: Sequence[Any] | None, *types: ShapedArray, **_: Any) -> Signature:
-    """Results with `result_dtypes` have a value for each row. Without, the result is like the logits."""
+    """With `result_dtypes`, each result has a value a row. Without, one is like the logits."""
     logits, _labels, class_weights, *others = types
     tokens = token_names(logits.ndim - 1)
     full = (*tokens, "classes")

@@ -1,6 +1,6 @@
 """The statistics of `hidden @ head + bias`, and their derivatives of every order, chunk by chunk.
 
-Each operation is a whole loop, so differentiation never sees logits that it could keep, and sharding
+Each operation is a whole loop, so differentiation sees no logits that it could keep, and sharding
 reduces gradients once, after the loop. All take `(hidden, head, bias, labels, class_weights, ...)`.
 Under `vmap`, the head, the bias and the class weights gain the first few axes of the tokens.
 
@@ -127,10 +127,12 @@ def _names(role: int, array: Any, hidden: Any, head: Any, layout: str) -> Names:
 
 def _signature(*types: ShapedArray, form: Form) -> Signature:
     pairs = zip(form.operand_roles, types, strict=True)
-    names = [_names(role, x, *types[:2], form.projection.layout) for role, x in pairs]
+    names = [
+        _names(role, x, types[HIDDEN], types[HEAD], form.projection.layout) for role, x in pairs
+    ]
     results = [Result(types[TOKENS].shape, dtype, names[TOKENS]) for dtype in form.per_token_dtypes]
     results += [Result(types[part].shape, np.float32, names[part]) for part in form.wanted]
-    # Splitting the sum over depth would send logits between devices. Splitting the classes does not.
+    # Splitting the depth would send logits between devices. Splitting the classes does not.
     return Signature(names, results, moves={"depth": "classes"})
 
 

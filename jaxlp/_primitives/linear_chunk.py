@@ -1,6 +1,6 @@
 """The linear loss on one chunk of tokens and one device's share of the head.
 
-A chunk goes forward to logits and their statistics, and backward from those logits to f32 gradients.
+A chunk goes forward to logits and their statistics, and back from those logits to f32 gradients.
 XLA does the products, around the loss's kernels, unless this CPU has the fused kernel.
 """
 

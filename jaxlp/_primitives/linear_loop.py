@@ -122,13 +122,15 @@ class Loop:
                 return Sums(
                     *cross_entropy.local_tangent(self.shard, z, classes, options, row_max, dz)
                 ), totals
-            function = functools.reduce(_along, directions, sums)
+            function: Callable[[Parts], Sums] = sums
+            for direction in directions:
+                function = _along(function, direction)
             if cotangents is None:
                 return function(point), totals
             _, pull = jax.vjp(
                 lambda moved: function(point | moved), {part: point[part] for part in wanted}
             )
-            totals = linear_chunk.added(*pull(cotangents), totals)
+            totals = linear_chunk.added(pull(cotangents)[0], totals)
             return totals.pop(HIDDEN, None), totals
 
         hiddens = [
@@ -174,6 +176,7 @@ class Loop:
             labels = jnp.append(labels, jnp.int32(SKIP_ROW))
         slots = labels.shape[0]
         size = self._chunk_size(slots, logits_arrays)
+        needed: Any
         order, needed = (
             jnp.where(labels == SKIP_ROW, slots, jnp.arange(slots, dtype=jnp.int32)),
             slots,

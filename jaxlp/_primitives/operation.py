@@ -92,8 +92,9 @@ class Operation:
         kernels = {"cpu": backends.cpu, "cuda": backends.cuda, None: None}[platform]
         if platform == "cuda" and kernels is None:
             partitioning.warn_once(
-                "jaxlp was built without its CUDA kernels, so it runs the slower jaxlp.reference on "
-                f"this GPU. To build them, run this in its source folder: {backends.REBUILD_WITH_CUDA}"
+                "jaxlp was built without its CUDA kernels, so it runs the slower jaxlp.reference "
+                "on this GPU. To build them, run this in its source folder: "
+                + backends.REBUILD_WITH_CUDA
             )
         signature = self._signature(*ctx.avals_in, **params)
         portable = ctx.module_context.lowering_parameters.for_export
@@ -117,7 +118,7 @@ class Batch:
         return self.operands[index].ndim - self.is_mapped(index)
 
     def along(self, axis: int, shared: Sequence[int] = ()) -> list[Array]:
-        """All operands but the `shared` ones, with the mapped axis moved to `axis` or added there."""
+        """The operands, with the mapped axis moved to `axis` or added there, unless `shared`."""
         size, mesh_axis = self._axis_data.size, self._axis_data.explicit_mesh_axis
         return [
             x

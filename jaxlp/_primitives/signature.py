@@ -1,4 +1,4 @@
-"""Names for the axes of an operation's arrays, from which its sharding follows, as for an einsum."""
+"""Names for the axes of an operation's arrays, from which its sharding follows, as in einsum."""
 
 import dataclasses
 import math
@@ -58,8 +58,8 @@ class Signature:
     ) -> dict[str, MeshAxes]:
         """Gives each mesh axis to at most one name, from the specs that the arrays have now.
 
-        Tokens choose first. So under FSDP, where a table's rows and the tokens are on one mesh axis,
-        the table is gathered.
+        Tokens choose first. So under FSDP, where a table's rows and the tokens are on one mesh
+        axis, the table is gathered.
         """
         wishes = [
             (name, mesh_axes(entry))

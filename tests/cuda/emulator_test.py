@@ -9,7 +9,10 @@ from tests import support
 
 BUILD = support.ROOT / "build" / "tests"
 # The sanitizers are slow, so they get the tests that stress indexing.
-INDEXING = "threshold or slices or pair_of_dtypes or empty or unaligned or narrower or key_decides or handler"
+INDEXING = (
+    "threshold or slices or pair_of_dtypes or empty or unaligned "
+    "or narrower or key_decides or handler"
+)
 
 
 class EmulatorTest(support.TestCase):

@@ -51,6 +51,8 @@ def transposed(function):
 
 @absltest.skipUnless(importlib.util.find_spec("jax_cuda13_plugin"), "needs jax-cuda13-plugin")
 class H100CompileTest(support.TestCase):
+    optimized = True
+
     def check(self, kernels, scratch, function, *types, **options):
         compiled = compile_for_one(function, *types, **options)
         self.assertEqual(support.kernels_in(compiled.as_text()), set(kernels))

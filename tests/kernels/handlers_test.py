@@ -24,7 +24,7 @@ def model(table, ids):
 
 
 def recorded_calls():
-    """One sound call of each kernel, as the arguments of `backends.call` with types for operands."""
+    """One sound call of each kernel, as `backends.call` takes it but with types for operands."""
     calls = {}
 
     def record(kernel, operands, results, scratch=(), aliases=None, **attributes):

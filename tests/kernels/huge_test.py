@@ -18,6 +18,8 @@ PROBES = np.array([0, 2**31 // WIDTH, 2**32 // WIDTH, ROWS - 1], np.int32)
 
 @absltest.skipUnless(os.environ.get("JAXLP_TEST_HUGE"), "JAXLP_TEST_HUGE is not set")
 class HugeTest(support.TestCase):
+    optimized = True
+
     def test_rows_past_2_to_the_32_equal_those_rows_alone(self):
         rows, labels = self.normal((4, WIDTH), BF16), self.integers(4, WIDTH)
         ids, all_labels = np.zeros((2, ROWS), np.int32)

@@ -1,0 +1,50 @@
+# Each target sets up what it needs under build/. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+BIN := $(CURDIR)/build/venv/bin
+NATIVE := CMakeLists.txt $(wildcard cc/*/*.* cc/*/*/*.*)
+PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
+
+.PHONY: test test-cuda demo bench lint gpu-check
+
+test: build/has-test
+	$(PYTEST) --ignore=tests/cuda $(ARGS)
+
+# The emulator, the machine code and the H100 compilation. Needs nvcc, but no GPU.
+test-cuda: build/has-test build/has-cuda-test
+	PATH="$(BIN):$$PATH" cmake -S . -B build/tests -G Ninja -DJAXLP_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build build/tests
+	JAX_PLATFORMS=cpu $(PYTEST) tests/cuda $(ARGS)
+
+demo: build/has-demo
+	$(BIN)/python -m examples.demo $(ARGS)
+
+bench: build/has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+lint: build/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 $(BIN)/clang-format --dry-run --Werror
+
+# Offline, with the packages that the GPU host already has.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv build/venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+
+# The compiled modules go beside the Python sources, which then run in place.
+build/has-kernels: $(NATIVE) pyproject.toml | $(BIN)/python
+	rm -rf build/wheel jaxlp/*.so
+	$(BIN)/pip wheel --no-deps --wheel-dir build/wheel .
+	$(BIN)/pip install --quiet build/wheel/*.whl
+	$(BIN)/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
+	cp build/venv/lib/*/site-packages/jaxlp/*.so jaxlp/
+	touch $@
+
+.PRECIOUS: build/has-%
+build/has-%: build/has-kernels
+	$(BIN)/pip install --quiet --group $*
+	touch $@
