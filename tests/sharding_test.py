@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 
 import jax
@@ -340,6 +341,46 @@ class ShardMapTest(ShardingTestCase):
             results = lowered.compile()(*jax.device_put(arrays, specs))
         self.assertEqual(bool(support.kernels_in(lowered.as_text())), kind == "explicit")
         self.assert_as_on_one_device(results, loss, arrays)
+
+
+class CommunicationTest(ShardingTestCase):
+    @parameterized.product(
+        function=["embedding", "embedding_bag", "cross_entropy", "linear_cross_entropy"],
+        split=["tokens", "vocabulary", "fsdp"],
+        kind=["auto", "explicit"],
+    )
+    def test_bytes_are_as_documented(self, function, split, kind):
+        row = re.search(
+            rf"^\| `{function}` \|(.*)\|$", (support.ROOT / "docs/sharding.md").read_text(), re.M
+        )
+        formula = (
+            row[1]
+            .split("|")[["tokens", "vocabulary", "fsdp"].index(split)]
+            .strip()
+            .replace(" ", "*")
+            .replace("*+*", "+")
+        )
+        t, v = {"tokens": ("x", None), "vocabulary": (None, "x"), "fsdp": ("x", "x")}[split]
+        table, ids = self.normal((CLASSES, DEPTH)), self.integers(TOKENS, CLASSES)
+        point, specs = (table,), (P(v),)
+        if function == "cross_entropy":
+            point, specs = (self.normal((TOKENS, CLASSES)),), (P(t, None if t else v),)
+        elif function == "linear_cross_entropy":
+            point, specs = (self.normal((TOKENS, DEPTH)), table), (P(t), P(v))
+        options = {"chunk_size": TOKENS // 3} if function.startswith("linear") else {}
+
+        def step(point, ids):
+            value, pull = jax.vjp(lambda *x: getattr(jaxlp, function)(*x, ids, **options), *point)
+            return (
+                jax.lax.with_sharding_constraint(pull(value), specs)
+                if kind == "auto"
+                else pull(value)
+            )
+
+        ids = np.stack([ids, ids], -1) if function == "embedding_bag" else ids
+        _, transfers = self.run_sharded(step, make_mesh(kind), (point, ids), (specs, P(t)))
+        sent = sum(4 * x.size * (2 if x.in_loop else 1) for x in transfers if x.size > 1)
+        self.assertEqual(sent, eval(formula, {"N": TOKENS, "V": CLASSES, "D": DEPTH, "s": 4}))
 
 
 class ExportTest(ShardingTestCase):
