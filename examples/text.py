@@ -51,7 +51,7 @@ def _encoding_of(data: bytes) -> str:
     even, odd = data[::2].count(0), data[1::2].count(0)
     return (
         "utf-8"
-        if max(even, odd) <= 4 * min(even, odd)
+        if abs(even - odd) <= max(len(data) // 20, 1)
         else "utf-16-le"
         if odd > even
         else "utf-16-be"

@@ -27,9 +27,12 @@ def float_dtype(name: str, dtype: Any) -> np.dtype:
 
 def array(name: str, value: Any) -> Array:
     try:
-        return jnp.asarray(value)
+        converted = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be a numeric array; got {type(value).__name__}") from error
+    if (spec := jax.typeof(converted).sharding.spec).reduced or spec.unreduced:
+        raise ValueError(f"{name} must have no reduced or unreduced mesh axes; got {spec}")
+    return converted
 
 
 def float_array(name: str, value: Any) -> Array:

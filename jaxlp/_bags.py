@@ -57,10 +57,10 @@ class RaggedBags:
         sound = in_order[:-1] & in_order[1:]
         # Each offset moves the slots from it onward to the next bag. The lowest bit says whether
         # that bag is sound, so one running sum finds both.
-        states = 2 * jnp.arange(offsets.size, dtype=jnp.uint32) + jnp.append(sound, False).astype(
+        states = 2 * jnp.arange(offsets.size, dtype=jnp.uint32) + jnp.pad(sound, (0, 1)).astype(
             jnp.uint32
         )
-        steps = states - jnp.append(jnp.uint32(0), states[:-1])
+        steps = states - jnp.pad(states[:-1], (1, 0))
         state = jnp.cumsum(jnp.zeros(slots, jnp.uint32).at[reached].add(steps, mode="drop"))[
             :, None
         ]

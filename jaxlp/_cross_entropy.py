@@ -67,7 +67,7 @@ def cross_entropy(
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits must have shape [..., V] with V > 0; got {logits.shape}")
     checked = _loss_arguments.check(
-        logits.shape[:-1],
+        logits,
         logits.shape[-1],
         labels,
         reduction=reduction,

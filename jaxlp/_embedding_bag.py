@@ -14,7 +14,7 @@ from jaxlp import _arguments, _lookup
 from jaxlp._bags import FixedBags, RaggedBags
 from jaxlp._dense.rows import BAD_ID, PADDING, Side, left_out
 from jaxlp._lookup import Lookup
-from jaxlp._types import positions, sum_dtype
+from jaxlp._types import positions, resharded, spec_of, sum_dtype
 
 Bags = FixedBags | RaggedBags
 
@@ -78,6 +78,7 @@ def embedding_bag(
         weights = _arguments.real_array("weights", weights)
         if weights.shape != ids.shape:
             raise ValueError(f"weights must have the ids' shape {ids.shape}; got {weights.shape}")
+        weights = resharded(weights, spec_of(ids))
     return _pool(table, ids, offsets, weights, mode, lookup)
 
 
@@ -105,7 +106,8 @@ def _pool(
         rows = jnp.where(kept, lookup.rows(table, ids, wide), 0)
         if mode == "max":
             rows = jnp.where(_is_first_max(bags, jax.lax.stop_gradient(rows), kept), rows, 0)
-        only_row = jnp.where(kept, jnp.zeros_like(ids), PADDING)
+        valid = (ids >= 0) & (ids < lookup.share(table).total)
+        only_row = jnp.where(kept, jnp.where(valid, 0, BAD_ID), PADDING).astype(jnp.int32)
         pooled = bags.pool(rows[..., None, :], only_row, Side(PADDING), factors, dtype)
     else:
         pooled = _weighted_sum(table, ids, factors, bags, lookup, dtype)
@@ -143,7 +145,7 @@ def _weighted_sum(
 
 @jax.custom_jvp
 def _tangent_only(x: Array) -> Array:
-    return jnp.zeros_like(x)
+    return jnp.where(False, x, 0)  # Unlike plain zeros, this is mapped under `vmap` if `x` is.
 
 
 _tangent_only.defjvps(lambda tangent, *_: tangent)

@@ -75,7 +75,7 @@ def linear_cross_entropy(
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be positive or None; got {chunk_size}")
     labels, weights, class_weights, options = _loss_arguments.check(
-        hidden.shape[:-1],
+        hidden,
         width,
         labels,
         reduction=reduction,
@@ -171,6 +171,9 @@ def _chunked(projection: Projection, options: LossOptions, point: Any, *argument
 def _finish(own: Statistics, targets: Targets, share: Any, options: LossOptions) -> Any:
     merged = share.merge(own, targets.class_weights, share.axes, options.rows.smoothing)
     losses, aux = _loss.token_losses(merged, targets, share.total, options)
+    # The one-pass rule finds `aux` together with the weights, so under `vmap` it is mapped whenever
+    # they are. JAX takes it for granted that a function and its rule agree on that.
+    aux = jax.tree.map(lambda x: jnp.where((targets.weights == 0) | True, x, 0), aux)
     return _loss.reduce(losses, targets, options.reduction), aux if options.return_aux else None
 
 

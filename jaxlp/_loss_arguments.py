@@ -5,13 +5,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxlp import _arguments
+from jaxlp import _arguments, _types
 from jaxlp._dense.cross_entropy import RowOptions
 from jaxlp._loss import LossOptions
 
 
 def check(
-    tokens: tuple[Any, ...],
+    inputs: Array,
     width: Any,
     labels: Any,
     *,
@@ -27,12 +27,15 @@ def check(
     return_aux: Any,
     vocab_axis_name: Any,
 ) -> tuple[Array, Array | None, Array | None, LossOptions]:
-    """Returns labels, weights, class weights and options, for logits `[*tokens, width]`."""
+    """Returns labels, weights, class weights and options. `inputs` has a row for each token."""
+    tokens = inputs.shape[:-1]
     labels, ignore_index = _arguments.indices(
         "labels", labels, _arguments.integer("ignore_index", ignore_index)
     )
     if labels.shape != tokens:
         raise ValueError(f"labels must have shape {tokens}, one for each token; got {labels.shape}")
+    if any(spec := _types.spec_of(inputs)):
+        labels = _types.resharded(labels, spec[:-1])
     vocab_axes, width = _arguments.vocabulary(vocab_axis_name, width)
     _arguments.check_count("the vocabulary", width, "classes")
 
@@ -57,6 +60,10 @@ def check(
     )
     if weights is not None:
         weights = _token_weights(weights, labels.shape)
+        if any(_types.spec_of(weights)):
+            weights = _types.resharded(
+                jax.numpy.broadcast_to(weights, tokens), _types.spec_of(labels)
+            )
     if class_weights is not None:
         class_weights = _class_weights(class_weights, num_classes or width)
     return labels, weights, class_weights, options

@@ -38,6 +38,7 @@ class TextTest(support.TestCase):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"caf\xe9!", "not valid utf-8 at byte 3"),
         (bytes(8), "not text"),
+        (b"A stray\0 NUL.", "not text"),
     )
     def test_names_the_cause(self, data, message):
         self.assertRaisesRegex(SystemExit, message, text.read, self.saved(data))

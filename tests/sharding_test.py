@@ -266,6 +266,39 @@ class JitTest(ShardingTestCase):
         self.assertLessEqual(max(t.size for t in transfers), 40 * DEPTH)
 
 
+class ExplicitAxesTest(ShardingTestCase):
+    def check(self, loss, arrays, specs):
+        arrays, specs = self.with_tangent(arrays, specs)
+        with jax.set_mesh(make_mesh("explicit")):
+            results = jax.jit(derivatives(loss))(*jax.device_put(arrays, specs))
+        self.assert_as_on_one_device(results, loss, arrays)
+
+    def test_operands_that_disagree_about_the_tokens(self):
+        for name, specs in (
+            ("loss", (P(None, "x"), P("x"), P())),
+            ("linear", ((P(None, "x"), P(), P()), P("x"), P())),
+            ("bags", ((P(), P("y")), P("x"))),
+        ):
+            self.check(*self.problem(name, "both")[:2], specs)
+
+    def test_no_ids(self):
+        self.check(lookup_loss, (self.normal((8, 4)), np.zeros(0, np.int32)), (P("x"), P()))
+
+    def test_vmap_over_sharded_offsets(self):
+        def loss(table, ids, offsets, api=jaxlp):
+            return (jax.vmap(api.embedding_bag, (None, 0, 0))(table, ids, offsets) ** 2).sum()
+
+        arrays = self.normal((8, 4)), self.integers((2, 6), 8), np.int32([[0, 2, 6], [1, 1, 5]])
+        self.check(loss, arrays, (P(), P("x"), P("x")))
+
+    def test_reduced_axes_are_refused(self):
+        with jax.set_mesh(make_mesh("explicit")):
+            table = jax.device_put(np.ones((2, 2), F32), P(reduced={"x"}))
+            self.assertRaisesRegex(
+                ValueError, "^table must have no reduced", jaxlp.embedding, table, 0
+            )
+
+
 class ShardMapTest(ShardingTestCase):
     @parameterized.parameters(
         *((name, "both", True) for name in PROBLEMS if name != "ragged bags"),

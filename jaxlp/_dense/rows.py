@@ -117,7 +117,7 @@ def distinct(ids: Array, *, rows: Any) -> tuple[Array, Array]:
     (length,) = ids.shape
     keys = jnp.where((ids >= 0) & (ids < rows), ids, rows)
     keys, order = jax.lax.sort_key_val(keys, positions(ids.shape, 0))
-    places = jnp.cumsum(jnp.append(jnp.int32(-1), keys)[:-1] != keys, dtype=jnp.int32) - 1
+    places = jnp.cumsum(jnp.pad(keys, (1, 0), constant_values=-1)[:-1] != keys, dtype=jnp.int32) - 1
     found = jnp.full_like(keys, rows).at[places].min(keys, indices_are_sorted=True)
     places = jnp.where(keys < rows, places, length)
     return found, jnp.zeros_like(keys).at[order].set(places, unique_indices=True)

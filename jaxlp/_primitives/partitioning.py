@@ -62,12 +62,16 @@ def lower(
     ctx: mlir.LoweringRuleContext, values: Any, run: Run, signature: Signature, whole: Shard
 ) -> Any:
     context: Any = ctx.module_context.axis_context
-    types, mesh = ctx.avals_in, mesh_of(ctx.avals_in)
+    types: Sequence[Any] = ctx.avals_in
+    mesh = mesh_of(types)
     in_manual = hasattr(context, "manual_axes")
     manual = context.manual_axes if in_manual else ()
     open_axes = {name for name, size in mesh.shape.items() if size > 1 and name not in manual}
 
-    if open_axes and open_axes <= set(mesh.explicit_axes):
+    route: Run
+    if open_axes and all(t.size == 0 for t in types):  # XLA cannot split a call with no data.
+        route = functools.partial(run, dataclasses.replace(whole, kernels=None))
+    elif open_axes and open_axes <= set(mesh.explicit_axes):
         route = _explicit(run, signature, whole, types)
     elif in_manual and open_axes:
         route = _without_kernels(run, whole, "inside a shard_map that leaves Auto axes")

@@ -109,6 +109,12 @@ class H100CompileTest(support.TestCase):
                 scratch + (131072 - 32768) * DEPTH * 4.1
             )  # Only the f32 gradient of `hidden` grows.
 
+    def test_hessian_product_of_an_unaligned_head(self):
+        product = with_tangent(jax.grad(tied_loss))
+        table, ids = ((50257, 768), BF16), ((TOKENS,), np.int32)
+        kernels = *LOSS, "cross_entropy_tangent", "gather", "sum_rows"
+        self.check(kernels, 2 * TOKENS * 50257 * 2, product, table, ids, table)
+
     @parameterized.product(
         specs=[(P("x"), P()), (P(), P("x")), (P("x"), P("y"))],
         kind=[AxisType.Auto, AxisType.Explicit],

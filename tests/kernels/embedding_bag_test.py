@@ -175,6 +175,20 @@ class EmbeddingBagTest(support.TestCase):
             self.assert_same(pooled, np.zeros((bags, 1)))
             self.assert_same(*pull(jnp.ones_like(pooled)), np.zeros((3, 1)))
 
+    @parameterized.parameters(None, 100.0)
+    def test_bad_id_has_no_gradient_in_its_weight(self, max_norm):
+        gradient = jax.grad(
+            lambda w: jaxlp.embedding_bag(TABLE, [1, 9], weights=w, max_norm=max_norm)[0]
+        )
+        self.assert_same(gradient(jnp.ones(2)), [2, 0])
+
+    @parameterized.parameters(*APIS)
+    def test_gradient_of_vmap_counts_each_example_alone(self, api):
+        pool = jax.vmap(functools.partial(api.embedding_bag, scale_grad_by_freq=True), (None, 0))
+        self.assert_same(
+            jax.grad(lambda t: pool(t, jnp.array([[0, 0], [0, 1]])).sum())(TABLE), [[2], [1], [0]]
+        )
+
     def test_mean_over_weights_that_sum_to_zero(self):
         def pool(table, weights):
             return jaxlp.embedding_bag(table, [0, 2], weights=weights, mode="mean").sum()

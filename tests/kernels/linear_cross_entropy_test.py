@@ -269,6 +269,20 @@ class LinearTransformationsTest(LinearTestCase):
             np.ravel([self.exact(*example).gradients()[argnum] for example in examples]),
         )
 
+    def test_derivative_of_aux_under_vmap_over_the_weights(self):
+        hidden, head, bias, labels = self.problem((5,), 2, 3)
+
+        def nll(head, weights):
+            return linear_loss(hidden, head, bias, labels, weights=weights, return_aux=True)[1].nll
+
+        gradient = jax.grad(lambda head: jax.vmap(nll, (None, 0))(head, jnp.ones((3, 5))).sum())(
+            head
+        )
+        exact = oracle.LinearCrossEntropy(hidden, head, bias, labels, reduction="sum").gradients(
+            3.0
+        )[1]
+        self.assert_close(gradient.ravel(), exact.ravel())
+
     @parameterized.parameters(*support.WRAPPERS)
     def test_control_flow(self, name):
         hidden, head, *rest = self.arguments()
