@@ -68,19 +68,24 @@ def _shape_jvp(
     return _shape(x, options), slope * dx
 
 
+def _columns(logits: Array) -> Array:
+    """Sharded like the logits, or XLA might gather a mask of their size."""
+    return jnp.zeros_like(logits, jnp.int32) + positions(logits.shape, -1)
+
+
 def _shaped_logits(logits: Array, classes: Classes, options: RowOptions) -> tuple[Array, Array]:
     """Returns `z` and where it counts. Elsewhere it is 0, whatever the logits hold."""
     x = logits.astype(sum_dtype(logits.dtype))
     counts = (classes.labels != SKIP_ROW)[..., None]
     for limit in (options.num_classes, *classes.limit):
         if limit is not None:
-            counts &= positions(x.shape, -1) < limit
+            counts &= _columns(x) < limit
     return _shape(jnp.where(counts, x, 0), options), counts
 
 
 def row_sums(logits: Array, classes: Classes, row_max: Array, options: RowOptions) -> Sums:
     z, counts = _shaped_logits(logits, classes, options)
-    at_label = positions(z.shape, -1) == classes.labels[..., None]
+    at_label = _columns(z) == classes.labels[..., None]
     below = jnp.where(counts, z - row_max[..., None], 0)
     rest = jnp.where(counts & ~at_label, jnp.exp(below), 0).sum(-1)
     gap = jnp.zeros_like(rest)

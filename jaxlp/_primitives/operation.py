@@ -1,10 +1,12 @@
 """A JAX primitive, made from a signature and a function that runs one shard."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
@@ -16,6 +18,31 @@ from jaxlp._primitives import backends, partitioning
 from jaxlp._primitives.signature import Shard, Signature, spec_for
 
 Rule = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Empties:
+    """The position, shape and dtype of each empty operand, which the primitive does not take.
+
+    Otherwise they would become residuals, and one that enters a `shard_map` can crash XLA.
+    """
+
+    types: tuple[tuple[int, tuple[Any, ...], Any], ...]
+
+    @classmethod
+    def among(cls, operands: Sequence[Array]) -> "_Empties":
+        types = tuple((i, x.shape, x.dtype) for i, x in enumerate(operands) if 0 in x.shape)
+        return cls(types[len(types) == len(operands) :])  # A primitive needs one operand.
+
+    def drop(self, values: Sequence[Any]) -> list[Any]:
+        positions = {i for i, _, _ in self.types}
+        return [x for i, x in enumerate(values) if i not in positions]
+
+    def fill(self, present: Sequence[Any], make: Rule = jnp.zeros) -> list[Any]:
+        values = list(present)
+        for i, shape, dtype in self.types:
+            values.insert(i, make(shape, dtype))
+        return values
 
 
 class Operation:
@@ -31,55 +58,79 @@ class Operation:
         self._primitive = primitive = Primitive(f"jaxlp_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._evaluate)
-        primitive.def_abstract_eval(_ignoring_devices(self._result_types))
+        primitive.def_abstract_eval(self._result_types)
         for platform in (None, "cpu", "cuda"):
-            lower = _ignoring_devices(functools.partial(self._lower, platform))
-            mlir.register_lowering(primitive, lower, platform=platform)
+            mlir.register_lowering(
+                primitive, functools.partial(self._lower, platform), platform=platform
+            )
 
     def __call__(self, *operands: Array, **params: Any) -> list[Array]:
-        axes = _types.varying_axes(*operands)
+        axes, empties = _types.varying_axes(*operands), _Empties.among(operands)
+        present = [_types.varying_over(axes, x) for x in empties.drop(operands)]
         devices = partitioning.devices_request([jax.typeof(x) for x in operands])
-        varying = [_types.varying_over(axes, operand) for operand in operands]
-        return self._primitive.bind(*varying, devices=devices, **params)
+        return self._primitive.bind(*present, empties=empties, devices=devices, **params)
 
     def def_jvp(self, rule: Rule) -> None:
-        ad.primitive_jvps[self._primitive] = _ignoring_devices(rule)
+        def jvp(
+            primals: Any, tangents: Any, *, empties: _Empties, devices: Any, **params: Any
+        ) -> Any:
+            zeros = empties.fill(tangents, lambda *type_: zero_like(jnp.zeros(*type_)))
+            return rule(empties.fill(primals), zeros, **params)
+
+        ad.primitive_jvps[self._primitive] = jvp
 
     def def_transpose(self, rule: Rule) -> None:
         """The rule returns a dict from operands' positions to their cotangents."""
 
-        def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        def transpose(
+            cotangents: Any, *present: Any, empties: _Empties, devices: Any, **params: Any
+        ) -> list[Any]:
+            operands = empties.fill(present)
             found = rule(cotangents, *operands, **params)
-            return [
-                _typed_like(operand.aval, found[i])
-                if i in found and ad.is_undefined_primal(operand)
-                else None
-                for i, operand in enumerate(operands)
-            ]
+            return empties.drop(
+                [
+                    _typed_like(x.aval, found[i])
+                    if i in found and ad.is_undefined_primal(x)
+                    else None
+                    for i, x in enumerate(operands)
+                ]
+            )
 
-        ad.primitive_transposes[self._primitive] = _ignoring_devices(transpose)
+        ad.primitive_transposes[self._primitive] = transpose
 
     def def_batching(self, rule: Rule) -> None:
         """The rule takes a `Batch`, and returns the results and the mapped axis that they share."""
 
-        def batch(axis_data: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        def batch(
+            axis_data: Any,
+            present: Any,
+            dims: Any,
+            *,
+            empties: _Empties,
+            devices: Any,
+            **params: Any,
+        ) -> Any:
+            operands, dims = empties.fill(present), empties.fill(dims, lambda *_: None)
             if all(dim is None for dim in dims):
                 results, dim = self(*operands, **params), None
             else:
                 results, dim = rule(Batch(axis_data, operands, dims), **params)
             return results, [dim] * len(results)
 
-        batching.fancy_primitive_batchers[self._primitive] = _ignoring_devices(batch)
+        batching.fancy_primitive_batchers[self._primitive] = batch
 
     def _evaluate(self, *operands: Array, **params: Any) -> Any:
         with jax.disable_jit(False):
             return _jitted(self._primitive, **params)(*operands)
 
-    def _result_types(self, *types: ShapedArray, **params: Any) -> list[ShapedArray]:
+    def _result_types(
+        self, *present: ShapedArray, empties: _Empties, devices: Any, **params: Any
+    ) -> list[ShapedArray]:
+        types = empties.fill(present, ShapedArray)
         signature, mesh = self._signature(*types, **params), partitioning.mesh_of(types)
         split = partitioning.explicit_split(signature, types)
         return [
-            types[0].update(
+            present[0].update(
                 shape=shape,
                 dtype=np.dtype(dtype),
                 sharding=jax.NamedSharding(mesh, spec_for(names, split)),
@@ -88,7 +139,15 @@ class Operation:
             for shape, dtype, names in signature.results
         ]
 
-    def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+    def _lower(
+        self,
+        platform: str | None,
+        ctx: Any,
+        *values: Any,
+        empties: _Empties,
+        devices: Any,
+        **params: Any,
+    ) -> Any:
         kernels = {"cpu": backends.cpu, "cuda": backends.cuda, None: None}[platform]
         if platform == "cuda" and kernels is None:
             partitioning.warn_once(
@@ -96,11 +155,20 @@ class Operation:
                 "on this GPU. To build them, run this in its source folder: "
                 + backends.REBUILD_WITH_CUDA
             )
-        signature = self._signature(*ctx.avals_in, **params)
+        types = empties.fill(ctx.avals_in, ShapedArray)
+        signature = self._signature(*types, **params)
         portable = ctx.module_context.lowering_parameters.for_export
-        whole = Shard(kernels, platform, portable, signature.sizes(ctx.avals_in))
+
+        def run(shard: Shard, *present: Array) -> Sequence[Array]:
+            parts = [
+                (i, tuple(shard.shape(shape, signature.operands[i])), dtype)
+                for i, shape, dtype in empties.types
+            ]
+            return self._run(shard, *_Empties(tuple(parts)).fill(present), **params)
+
+        bound = dataclasses.replace(signature, operands=empties.drop(signature.operands))
         return partitioning.lower(
-            ctx, values, functools.partial(self._run, **params), signature, whole
+            ctx, values, run, bound, Shard(kernels, platform, portable, signature.sizes(types))
         )
 
 
@@ -123,9 +191,7 @@ class Batch:
         return [
             x
             if i in shared
-            else jax.numpy.moveaxis(
-                batching.bdim_at_front(x, dim, size, mesh_axis=mesh_axis), 0, axis
-            )
+            else jnp.moveaxis(batching.bdim_at_front(x, dim, size, mesh_axis=mesh_axis), 0, axis)
             for i, (x, dim) in enumerate(zip(self.operands, self._dims, strict=True))
         ]
 
@@ -141,10 +207,6 @@ def zero_like(primal: Array) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _jitted(primitive: Primitive, **params: Any) -> Rule:
     return jax.jit(functools.partial(primitive.bind, **params))
-
-
-def _ignoring_devices(rule: Rule) -> Rule:
-    return lambda *args, devices, **params: rule(*args, **params)
 
 
 def _typed_like(primal: ShapedArray, cotangent: Array) -> Array:

@@ -10,6 +10,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
-from jaxlp._primitives.signature import Shard, Signature, spec_for
+from jaxlp._primitives.signature import Names, Shard, Signature, spec_for
 
 Run = Callable[..., Sequence[Array]]  # Takes a `Shard`, then the operands.
 
@@ -107,13 +108,29 @@ def _auto(run: Run, signature: Signature, whole: Shard) -> Run:
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         specs = [tuple(x.sharding.spec) for x in (*operands, *results)]
         split = signature.split(specs, mesh, whole.sizes)
-        shardings = [jax.NamedSharding(mesh, spec_for(names, split)) for names in signature.arrays]
+        moves = [
+            _move(names, spec, split, signature, mesh, whole)
+            for names, spec in zip(signature.arrays, specs, strict=True)
+        ]
+        shardings = [
+            jax.NamedSharding(mesh, jax.P(*spec) if move else spec_for(names, split))
+            for names, spec, move in zip(signature.arrays, specs, moves, strict=True)
+        ]
+        count = len(operands)
+
+        def exchanged(array: Array, move: Any, back: bool) -> Array:
+            if not move:
+                return array
+            axes, *dimensions = move
+            return jax.lax.all_to_all(array, axes, *dimensions[:: -1 if back else 1], tiled=True)
 
         def per_shard(*operands: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(_NO_MESH):
-                return list(run(dataclasses.replace(whole, split=split), *operands))
+                inputs = map(functools.partial(exchanged, back=False), operands, moves)
+                results = run(dataclasses.replace(whole, split=split), *inputs)
+                return list(map(functools.partial(exchanged, back=True), results, moves[count:]))
 
-        return mesh, per_shard, shardings[len(operands) :], tuple(shardings[: len(operands)])
+        return mesh, per_shard, shardings[count:], tuple(shardings[:count])
 
     # Only the types of this function's results are used.
     partitioned = custom_partitioning(
@@ -127,6 +144,23 @@ def _auto(run: Run, signature: Signature, whole: Shard) -> Run:
     rule = f"{', '.join(arrays[:count])} -> {', '.join(arrays[count:])}"
     partitioned.def_partition(partition, sharding_rule=rule)
     return partitioned
+
+
+def _move(
+    names: Names, spec: Any, split: Any, signature: Signature, mesh: Any, whole: Shard
+) -> Any:
+    """Arguments for the `all_to_all` that makes one of the signature's moves on this array, if any.
+
+    Left to itself, XLA may gather the whole array instead.
+    """
+    for source, target in signature.moves.items():
+        axes = split.get(target, ())
+        parts = math.prod(mesh.shape[axis] for axis in axes)
+        before = spec_for(names, {**split, source: axes, target: ()})
+        even = whole.sizes[source] % parts == 0 == whole.sizes[target] % parts
+        if axes and even and {source, target} <= set(names) and jax.P(*spec) == before:
+            return axes, names.index(target), names.index(source)
+    return None
 
 
 def _without_kernels(run: Run, whole: Shard, where: str) -> Run:

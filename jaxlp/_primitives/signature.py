@@ -111,6 +111,11 @@ class Shard:
     def length(self, name: str) -> Any:
         return -(-self.sizes[name] // math.prod(map(jax.lax.axis_size, self.axes(name))))
 
+    def shape(self, whole: Sequence[Any], names: Names) -> list[Any]:
+        return [
+            self.length(name) if name else size for size, name in zip(whole, names, strict=True)
+        ]
+
     def start(self, name: str) -> Any:
         return jax.lax.axis_index(self.axes(name)) * self.length(name) if self.axes(name) else 0
 

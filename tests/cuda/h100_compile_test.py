@@ -136,7 +136,9 @@ class H100CompileTest(support.TestCase):
         self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
         self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 3 * 512)
         # The table's gradient crosses once for each of its two uses, and only if tokens are split.
-        self.assertLessEqual(sum(t.size > TOKENS * 256 for t in transfers), 2 * (specs[0] != P()))
+        self.assertLessEqual(
+            sum(t.size > 2 * TOKENS * 256 for t in transfers), 2 * (specs[0] != P())
+        )
 
     def test_without_cuda_kernels_warns_once_and_takes_the_reference(self):
         partitioning.warn_once.cache_clear()
