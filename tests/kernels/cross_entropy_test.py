@@ -159,7 +159,10 @@ class CrossEntropyTest(support.TestCase):
 
     @parameterized.parameters(((0, 5),), ((3, 0, 5),))
     def test_no_tokens(self, shape):
-        self.check(*self.problem(shape, BF16))
+        logits, labels = self.problem(shape, BF16)
+        step = jax.value_and_grad(lambda x: jaxlp.cross_entropy(x, labels))
+        (loss, gradient), (slope, _) = jax.jvp(step, (logits,), (logits,))
+        self.assertEqual((loss, slope, gradient.shape, gradient.dtype), (0, 0, shape, BF16))
 
     def test_same_bits_every_run(self):
         logits, labels = self.problem((5, 50257), F32)
