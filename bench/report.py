@@ -85,7 +85,7 @@ def main() -> None:
         1, 2, sharex=True, sharey=True, figsize=(11, 4), layout="constrained"
     )
     text = page.read_text()
-    for name, axes in zip(("h100", "cpu"), panels, strict=True):
+    for name, axes in zip(("h200", "cpu"), panels, strict=True):
         results = json.loads((ROOT / "bench" / "results" / f"{name}.json").read_text())
         _draw(axes, results)
         text = re.sub(
