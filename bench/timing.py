@@ -32,7 +32,8 @@ class _Contender:
         count = int(SECONDS_PER_ROUND / first) + 1
         if DEVICE == "cuda":
             return [self._time(count + 2) / (count + 2)]  # The host queues ahead of the device.
-        return [self._time(1) for _ in range(count)] if first < 1 else [first]
+        # A virtual machine takes back freed pages, which slows the first call and a few others.
+        return [self._time(1) for _ in range(max(count, 3) if first < 1.5 else 1)]
 
     def _time(self, launches: int) -> float:
         start = time.perf_counter()

@@ -1,5 +1,6 @@
 // Cross-entropy on the CPU: how threads share the rows. Each kernel reads a row from memory once.
 #include "cc/cpu/kernels.h"
+#include "cc/cross_entropy/cpu_short_rows.h"
 #include "cc/cross_entropy/cpu_spans.h"
 
 namespace jaxlp::cpu {
@@ -85,7 +86,15 @@ void Reduce(Pool& pool, const Args& args) {
 
 template <Isa>
 void Run(Pool& pool, const cross_entropy::StatisticsArgs& args) {
-  Reduce<PartialStatistics>(pool, args);
+  const Rows& rows = args.rows;
+  if (!HasShortRows(rows)) return Reduce<PartialStatistics>(pool, args);
+  cross_entropy::WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
+    ParallelFor(pool, CeilDiv(rows.count, kLanes), kLanes * kRowOverhead,
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t group = begin; group < end; ++group)
+                    WriteShortRows<decltype(type)>(args, shape, group * kLanes);
+                });
+  });
 }
 
 template <Isa>

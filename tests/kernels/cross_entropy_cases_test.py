@@ -1,5 +1,7 @@
 """Inputs on which losses go wrong, on the kernels and on the reference."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,6 +126,24 @@ class CrossEntropyCasesTest(support.TestCase):
         _, (tangent, product) = jax.jvp(step, (jnp.zeros(2),), (jnp.array([1.0, 0]),))
         self.assert_close(tangent, -0.5)
         self.assert_close(product, [0.25, -0.25])
+
+
+class LongRowCasesTest(support.TestCase):
+    """Rows as short as most of those above have a CPU kernel of their own."""
+
+    @parameterized.parameters(
+        ({},), ({"softcap": 2},), ({"logit_scale": -1},), ({"label_smoothing": 0.5},)
+    )
+    def test_special_values_give_what_the_reference_does(self, options):
+        values = (NAN, INF, -INF, 1e8, -1e8, 0, 3)
+        cases = np.array(list(itertools.product(values, values, (0, -100, 99))))
+        logits, labels = np.repeat(cases[:, :2], (1, 64), 1).astype(F32), cases[:, 2].astype(int)
+        (loss, aux), (expected, expected_aux) = (
+            api.cross_entropy(logits, labels, reduction="none", return_aux=True, **options)
+            for api in (jaxlp, jaxlp.reference)
+        )
+        np.testing.assert_allclose(loss, expected, rtol=1e-5)
+        self.assert_same(aux.argmax, expected_aux.argmax)
 
 
 if __name__ == "__main__":

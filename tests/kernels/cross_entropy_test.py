@@ -46,6 +46,8 @@ class CrossEntropyTest(support.TestCase):
         (BF16, 300, 10),
         (F32, 70, 16),  # One vector exactly.
         (BF16, 70, 33),  # Two lanes a row, unaligned.
+        (BF16, 17, 64),  # The longest row that takes one AVX-512 lane.
+        (BF16, 17, 65),
         (BF16, 9, 1024),  # One warp, and one block of the CPU kernel.
         (BF16, 9, 1025),
         (F32, 5, 2047),
