@@ -56,7 +56,7 @@ def _table(results: dict[str, Any]) -> str:
             f"{ours['seconds'] * 1e3:.4g}",
             rate,
             f"{ours['scratch_bytes'] / 1e6:.1f}",
-            f"{ours['error']:.0e}",
+            f"{ours['error']:.0e}" if ours["error"] else "0",
         )
         lines.append(
             f"| {' | '.join([*cells, _fastest(workload, False), _fastest(workload, True)])} |"
@@ -71,9 +71,8 @@ def _draw(axes: Any, results: dict[str, Any]) -> None:
     )
     ratios = [min(_ratios(workload).values()) for workload in found]
     colours = ["#2a7ab0" if ratio >= 1 else "#d9822b" for ratio in ratios]
-    axes.bar_label(
-        axes.barh(list(HEADLINES.values()), ratios, color=colours), fmt="%.2f", padding=3
-    )
+    bars = axes.barh(list(HEADLINES.values()), ratios, color=colours)
+    axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 1})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set(title=results["hardware"], xlabel="fastest peer's time / jaxlp's time", xmargin=0.15)
     axes.spines[["top", "right"]].set_visible(False)
