@@ -38,14 +38,14 @@ class HugeTest(support.TestCase):
 
         only_probes = np.full(ROWS, -1, np.int32)
         only_probes[PROBES] = np.arange(4)
-        _, pull = jax.vjp(lambda table: jaxlp.embedding(table, only_probes), rows)
+        pull = jax.vjp(lambda table: jaxlp.embedding(table, only_probes), rows)[1]
         self.assert_same(*pull(logits), rows)
 
         gradient = jax.jit(jax.grad(lambda x: losses(x).sum()))(logits)
         self.assert_close(jaxlp.embedding(gradient, PROBES), exact.gradient())
         del gradient
 
-        _, pull = jax.vjp(lambda table: jaxlp.embedding(table, PROBES), logits)
+        pull = jax.vjp(lambda table: jaxlp.embedding(table, PROBES), logits)[1]
         del logits
         (table,) = pull(jnp.asarray(rows))
         self.assert_same(jaxlp.embedding(table, PROBES), rows)
