@@ -1,4 +1,4 @@
-"""Runs tests/kernels again on the CPU's other instruction sets, and checks how one is chosen."""
+"""Runs the kernels' tests on the CPU's other instruction sets, and checks how one is chosen."""
 
 import sys
 
@@ -24,7 +24,7 @@ class VariantsTest(support.TestCase):
                 "-m",
                 "pytest",
                 "-x",
-                "tests/kernels",
+                *support.KERNEL_TESTS,
                 "-k",
                 ARITHMETIC,
                 JAXLP_CPU_ISA=isa,

@@ -3,30 +3,30 @@
 
 #include "cc/cpu/isa.h"
 #include "cc/cpu/threads.h"
-#include "cc/cross_entropy/args.h"
-#include "cc/embedding/args.h"
-#include "cc/linear/args.h"
+#include "cc/loss/args.h"
+#include "cc/loss/head_args.h"
+#include "cc/rows/args.h"
 
 namespace jaxlp::cpu {
 
 template <Isa>
-void Run(Pool& pool, const cross_entropy::StatisticsArgs& args);
+void Run(Pool& pool, const loss::StatisticsArgs& args);
 template <Isa>
-void Run(Pool& pool, const cross_entropy::TangentArgs& args);
+void Run(Pool& pool, const loss::TangentArgs& args);
 template <Isa>
-void Run(Pool& pool, const cross_entropy::GradientArgs& args);
+void Run(Pool& pool, const loss::GradientArgs& args);
 template <Isa>
-void Run(Pool& pool, const embedding::GatherArgs& args);
+void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>
-void Run(Pool& pool, const embedding::SumArgs& args);
+void Run(Pool& pool, const rows::SumArgs& args);
 template <Isa>
-void Run(Pool& pool, const embedding::DotArgs& args);
+void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
-void Run(Pool& pool, const embedding::DistinctArgs& args);
+void Run(Pool& pool, const rows::DistinctArgs& args);
 
 // These need Isa::kAvx512Bf16.
-void RunWithBf16Products(Pool& pool, const linear::ForwardArgs& args);
-void RunWithBf16Products(Pool& pool, const linear::BackwardArgs& args);
+void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args);
+void RunWithBf16Products(Pool& pool, const loss::BackwardArgs& args);
 
 template <typename Args>
 void Run([[maybe_unused]] Isa isa, Pool& pool, const Args& args) {

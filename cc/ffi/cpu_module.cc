@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "cc/cpu/kernels.h"
-#include "cc/ffi/decode_linear.h"
+#include "cc/ffi/decode_head.h"
 #include "cc/ffi/module.h"
 
 namespace jaxlp::ffi {
@@ -53,9 +53,9 @@ PYBIND11_MODULE(_cpu, module) {
         module,
         std::array{Target{"jaxlp_linear_forward", Handle<Bf16Backend, DecodeLinearForward>},
                    Target{"jaxlp_linear_backward", Handle<Bf16Backend, DecodeLinearBackward>}});
-    module.attr("logits_block") = linear::kBlock;
+    module.attr("logits_block") = loss::kBlock;
     module.def("linear_scratch_bytes", [](int64_t tokens, int64_t depth, int64_t width) {
-      return linear::Scratch(tokens, depth, width).bytes;
+      return loss::Scratch(tokens, depth, width).bytes;
     });
   }
 #endif

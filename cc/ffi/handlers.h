@@ -7,8 +7,8 @@
 #include <array>
 #include <exception>
 
-#include "cc/ffi/decode_cross_entropy.h"
-#include "cc/ffi/decode_embedding.h"
+#include "cc/ffi/decode_loss.h"
+#include "cc/ffi/decode_rows.h"
 
 namespace jaxlp::ffi {
 

@@ -20,8 +20,8 @@ void DefineModule(pybind11::module_& module, const Targets& targets) {
   module.attr("handlers") = pybind11::dict();
   AddHandlers(module, targets);
   module.attr("built_with_jaxlib") = JAXLP_JAXLIB_VERSION;
-  module.attr("row_scratch_bytes") = cross_entropy::kScratchBytes;
-  module.attr("sort_counters") = embedding::kMaxSortTiles * embedding::kDigits;
+  module.attr("row_scratch_bytes") = loss::kScratchBytes;
+  module.attr("sort_counters") = rows::kMaxSortTiles * rows::kDigits;
 }
 
 }  // namespace jaxlp::ffi

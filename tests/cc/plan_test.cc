@@ -1,68 +1,68 @@
 // The CUDA launch plans at sizes that no test can allocate. UBSan watches the arithmetic.
-#include "cc/cross_entropy/plan.h"
+#include "cc/loss/plan.h"
 
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
 
 #include "cc/cuda/launch.h"
-#include "cc/embedding/plan.h"
+#include "cc/rows/plan.h"
 
 namespace jaxlp {
 namespace {
 
-int64_t rows, width;
+int64_t count, width;
 
-#define CHECK(condition)                                                               \
-  if (!(condition)) {                                                                  \
-    fprintf(stderr, "line %d, at %ld x %ld: %s\n", __LINE__, rows, width, #condition); \
-    exit(1);                                                                           \
+#define CHECK(condition)                                                                \
+  if (!(condition)) {                                                                   \
+    fprintf(stderr, "line %d, at %ld x %ld: %s\n", __LINE__, count, width, #condition); \
+    exit(1);                                                                            \
   }
 
 // More than any device holds. Up to here every grid must be legal.
 constexpr int64_t kMaxBytes = int64_t{1} << 40;
 
-void CheckTeams(const cross_entropy::RowPlan& plan) {
+void CheckTeams(const loss::RowPlan& plan) {
   const int64_t lanes = 1 << plan.lanes_log2;
   CHECK(lanes <= cuda::kThreads && plan.splits >= 1);
   CHECK(plan.splits == 1 || lanes == cuda::kThreads);
   const int64_t seats = plan.blocks / plan.splits * (cuda::kThreads / lanes);
-  CHECK(rows <= seats && seats < rows + cuda::kThreads / lanes);
+  CHECK(count <= seats && seats < count + cuda::kThreads / lanes);
   CHECK(plan.blocks <= cuda::kMaxBlocks);
   // Walk's 32-bit column, after its last step.
   CHECK(width + plan.splits * lanes * cuda::kLoadsInFlight * 8 / 2 <= int64_t{1} << 32);
 }
 
 void CheckLoss(int element_bytes) {
-  const auto reduction = cross_entropy::PlanReduction(rows, width * element_bytes);
+  const auto reduction = loss::PlanReduction(count, width * element_bytes);
   CheckTeams(reduction);
-  CHECK(reduction.splits == 1 || reduction.blocks <= cross_entropy::kMaxPartials);
-  CheckTeams(cross_entropy::PlanGradient(rows, width * element_bytes));
+  CHECK(reduction.splits == 1 || reduction.blocks <= loss::kMaxPartials);
+  CheckTeams(loss::PlanGradient(count, width * element_bytes));
 }
 
 void CheckEmbedding() {
-  using namespace embedding;
-  const int64_t gather = BlocksForPacks(rows * width, cuda::kThreads);
-  CHECK(gather <= cuda::kMaxBlocks && gather * cuda::kThreads * kPacksPerThread >= rows * width);
+  using namespace rows;
+  const int64_t gather = BlocksForPacks(count * width, cuda::kThreads);
+  CHECK(gather <= cuda::kMaxBlocks && gather * cuda::kThreads * kPacksPerThread >= count * width);
 
-  const SortPlan sort = PlanSort(rows);
+  const SortPlan sort = PlanSort(count);
   CHECK(sort.tiles <= kMaxSortTiles && sort.tile_length % kSortRound == 0);
-  CHECK(int64_t{sort.tiles} * sort.tile_length >= rows &&
-        (sort.tiles - 1ll) * sort.tile_length < rows);
+  CHECK(int64_t{sort.tiles} * sort.tile_length >= count &&
+        (sort.tiles - 1ll) * sort.tile_length < count);
 
   for (const int32_t max_slices : {1, 7, kMaxSlices}) {
     SumArgs args = {};
-    args.slots = rows;
+    args.slots = count;
     args.max_slices = max_slices;
-    const SumPlan sum = PlanSum(rows, args.SliceLength(), width);
-    CHECK(sum.slices <= max_slices && int64_t{sum.slices} * sum.slice_length >= rows);
-    CHECK((sum.slices - 1ll) * sum.slice_length < rows);
+    const SumPlan sum = PlanSum(count, args.SliceLength(), width);
+    CHECK(sum.slices <= max_slices && int64_t{sum.slices} * sum.slice_length >= count);
+    CHECK((sum.slices - 1ll) * sum.slice_length < count);
     CHECK(sum.blocks * cuda::kThreads >= sum.slices * width && sum.blocks <= cuda::kMaxBlocks);
   }
-  CHECK(rows >> (SortPasses(rows) * kDigitBits) == 0);
-  const DotPlan dot = PlanDot(rows, width);
-  CHECK(dot.blocks * cuda::kThreads >> dot.lanes_log2 >= rows && dot.blocks <= cuda::kMaxBlocks);
-  CHECK(int64_t{RowsPerFillShare(rows, width * 2, 9)} * 9 <= rows);
+  CHECK(count >> (SortPasses(count) * kDigitBits) == 0);
+  const DotPlan dot = PlanDot(count, width);
+  CHECK(dot.blocks * cuda::kThreads >> dot.lanes_log2 >= count && dot.blocks <= cuda::kMaxBlocks);
+  CHECK(int64_t{RowsPerFillShare(count, width * 2, 9)} * 9 <= count);
 }
 
 __global__ void Nothing() {}
@@ -85,7 +85,7 @@ void Main() {
   for (const int64_t r : sizes) {
     for (const int64_t w : sizes) {
       if (r * w > kMaxBytes / 4) continue;
-      rows = r, width = w;
+      count = r, width = w;
       CheckLoss(2);
       CheckLoss(4);
       CheckEmbedding();

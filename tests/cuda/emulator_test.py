@@ -24,7 +24,14 @@ class EmulatorTest(support.TestCase):
             "emulator", self.assert_succeeds(sys.executable, "-c", program, **environment)
         )
         self.assert_succeeds(
-            sys.executable, "-m", "pytest", "-xs", "tests/kernels", "-k", selection, **environment
+            sys.executable,
+            "-m",
+            "pytest",
+            "-xs",
+            *support.KERNEL_TESTS,
+            "-k",
+            selection,
+            **environment,
         )
 
     def test_operations_and_transformations(self):

@@ -2,12 +2,12 @@
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
-#include "cc/embedding/cpu_sort.h"
+#include "cc/rows/cpu_sort.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using namespace embedding;
+using namespace rows;
 
 // Rows lie at random addresses, which the hardware cannot predict. It follows a row once begun.
 JAXLP_INLINE void PrefetchRow(const Side& side, int64_t slot, int64_t end) {

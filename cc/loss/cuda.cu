@@ -1,14 +1,14 @@
 // Cross-entropy on CUDA. Memory is the limit, so each kernel touches each logit once.
-#include "cc/cross_entropy/math.h"
-#include "cc/cross_entropy/plan.h"
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
+#include "cc/loss/math.h"
+#include "cc/loss/plan.h"
 
 namespace jaxlp::cuda {
 namespace {
 
-using namespace cross_entropy;
+using namespace loss;
 using M = Arithmetic;
 
 // This allows 64 registers a thread. With fewer the loops spill, and lose a fifth of their speed.

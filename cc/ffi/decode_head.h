@@ -1,16 +1,16 @@
 // From a custom call to a linear loss kernel's arguments, in the order of
-// _primitives/linear_chunk.py.
+// jaxlp/_loss/fused.py.
 #pragma once
 
 #include <utility>
 
-#include "cc/ffi/decode_cross_entropy.h"
-#include "cc/linear/args.h"
+#include "cc/ffi/decode_loss.h"
+#include "cc/loss/head_args.h"
 
 namespace jaxlp::ffi {
 
-inline std::pair<linear::Projection, cross_entropy::Rows> DecodeProjection(
-    Operands& call, const xla::Dictionary& attributes) {
+inline std::pair<loss::Projection, loss::Rows> DecodeProjection(Operands& call,
+                                                                const xla::Dictionary& attributes) {
   const Operand hidden = call.Input("hidden"), head = call.Input("head");
   const bool transposed = Attribute<bool>(attributes, "head_transposed");
   const int32_t tokens = hidden.Leading(1), depth = hidden.FromEnd(0),
@@ -23,30 +23,29 @@ inline std::pair<linear::Projection, cross_entropy::Rows> DecodeProjection(
           DecodeClasses(call, attributes, tokens, width)};
 }
 
-inline void DecodeBuffers(const Operand& logits, const Operand& scratch,
-                          const cross_entropy::Rows& rows, linear::Projection& projection) {
-  projection.logits = logits.Vector<float>(RoundUp(rows.width, linear::kBlock) * rows.count);
-  const int64_t bytes = linear::Scratch(rows.count, projection.depth, rows.width).bytes;
+inline void DecodeBuffers(const Operand& logits, const Operand& scratch, const loss::Rows& rows,
+                          loss::Projection& projection) {
+  projection.logits = logits.Vector<float>(RoundUp(rows.width, loss::kBlock) * rows.count);
+  const int64_t bytes = loss::Scratch(rows.count, projection.depth, rows.width).bytes;
   projection.scratch = reinterpret_cast<char*>(scratch.Vector<uint8_t>(bytes, /*alignment=*/16));
 }
 
-inline linear::ForwardArgs DecodeLinearForward(Operands& call, const xla::Dictionary& attributes) {
+inline loss::ForwardArgs DecodeLinearForward(Operands& call, const xla::Dictionary& attributes) {
   const auto [projection, rows] = DecodeProjection(call, attributes);
-  linear::ForwardArgs args = {projection, call.Input("bias").Optional<float>(rows.width),
-                              DecodeStatisticsOf(rows, call, attributes)};
+  loss::ForwardArgs args = {projection, call.Input("bias").Optional<float>(rows.width),
+                            DecodeStatisticsOf(rows, call, attributes)};
   const Operand logits = call.Output("logits");
   DecodeBuffers(logits, call.Output("scratch"), rows, args.projection);
   return args;
 }
 
-inline linear::BackwardArgs DecodeLinearBackward(Operands& call,
-                                                 const xla::Dictionary& attributes) {
+inline loss::BackwardArgs DecodeLinearBackward(Operands& call, const xla::Dictionary& attributes) {
   const auto [projection, rows] = DecodeProjection(call, attributes);
   const int64_t depth = projection.depth;
-  linear::BackwardArgs args = {projection, DecodeCotangentsOf(rows, call),
-                               call.Output("hidden_gradient").Optional<float>(rows.count * depth),
-                               call.Output("head_gradient").Optional<float>(rows.width * depth),
-                               call.Output("bias_gradient").Optional<float>(rows.width)};
+  loss::BackwardArgs args = {projection, DecodeCotangentsOf(rows, call),
+                             call.Output("hidden_gradient").Optional<float>(rows.count * depth),
+                             call.Output("head_gradient").Optional<float>(rows.width * depth),
+                             call.Output("bias_gradient").Optional<float>(rows.width)};
   DecodeBuffers(call.Input("logits"), call.Output("scratch"), rows, args.projection);
   const float* so_far = call.Input("head_gradient_so_far").Optional<float>(rows.width * depth);
   Require(!so_far || so_far == args.head_gradient, "head_gradient_so_far",

@@ -8,23 +8,23 @@
 #include <utility>
 
 #include "cc/cuda/launch.h"
-#include "cc/embedding/cuda_fill.h"
+#include "cc/rows/cuda_fill.h"
 
 namespace jaxlp::cuda {
 
 struct SortPass {
-  embedding::SortPlan plan;
+  rows::SortPlan plan;
   int index;
-  embedding::Entry *from, *to;
+  rows::Entry *from, *to;
 
   __device__ uint32_t Begin() const { return blockIdx.x * plan.tile_length; }
   __device__ uint32_t End(uint32_t count) const { return Min(Begin() + plan.tile_length, count); }
 };
 
 // Counts each tile's digits. The first pass also makes the entries and clears `touched`.
-static __global__ void __launch_bounds__(embedding::kSortThreads)
-    CountDigits(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
-  using namespace embedding;
+static __global__ void __launch_bounds__(rows::kSortThreads)
+    CountDigits(rows::SumArgs args, SortPass pass, ZeroFill fill) {
+  using namespace rows;
   if (pass.index == 0 && args.touched) {
     const int64_t threads = int64_t{gridDim.x} * kSortThreads;
     for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.to.rows;
@@ -52,7 +52,7 @@ static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
   int32_t total = 0, earlier = 0;
 #pragma unroll 16
   for (int tile = 0; tile < tiles; ++tile) {
-    const int32_t count = __ldg(digit_counts + tile * embedding::kDigits + threadIdx.x);
+    const int32_t count = __ldg(digit_counts + tile * rows::kDigits + threadIdx.x);
     total += count;
     earlier += tile < blockIdx.x ? count : 0;
   }
@@ -63,7 +63,7 @@ static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
     const int32_t below = __shfl_up_sync(kWholeWarp, through, distance);
     if (lane >= distance) through += below;
   }
-  __shared__ int32_t of_warp[embedding::kSortThreads / kWarp];
+  __shared__ int32_t of_warp[rows::kSortThreads / kWarp];
   if (lane == kWarp - 1) of_warp[warp] = through;
   __syncthreads();
   for (int other = 0; other < warp; ++other) through += of_warp[other];
@@ -71,9 +71,9 @@ static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
 }
 
 // Moves each entry to its place by one digit. The first pass also sets `touched`.
-static __global__ void __launch_bounds__(embedding::kSortThreads)
-    PlaceEntries(embedding::SumArgs args, SortPass pass, ZeroFill fill) {
-  using namespace embedding;
+static __global__ void __launch_bounds__(rows::kSortThreads)
+    PlaceEntries(rows::SumArgs args, SortPass pass, ZeroFill fill) {
+  using namespace rows;
   if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
 
   constexpr int kWarps = kSortThreads / kWarp;
@@ -121,15 +121,14 @@ static __global__ void __launch_bounds__(embedding::kSortThreads)
   }
 }
 
-static __global__ void __launch_bounds__(kThreads) ListEntries(embedding::SumArgs args) {
+static __global__ void __launch_bounds__(kThreads) ListEntries(rows::SumArgs args) {
   const uint32_t slot = blockIdx.x * kThreads + threadIdx.x;
   if (slot < args.slots) args.sort.entries[slot] = args.EntryAt(slot);
 }
 
 // Queues two launches a pass, and returns where the sorted entries will be.
-static const embedding::Entry* SortEntries(Queue& queue, const embedding::SumArgs& args,
-                                           FillShares& shares) {
-  using namespace embedding;
+static const rows::Entry* SortEntries(Queue& queue, const rows::SumArgs& args, FillShares& shares) {
+  using namespace rows;
   if (args.ascending) {
     queue.Launch(ListEntries, CeilDiv(args.slots, kThreads), kThreads, args);
     return args.sort.entries;

@@ -1,15 +1,15 @@
-// From a custom call to a loss kernel's arguments, in the order of _primitives/cross_entropy.py.
+// From a custom call to a loss kernel's arguments, in the order of jaxlp/_loss/kernels.py.
 #pragma once
 
-#include "cc/cross_entropy/args.h"
 #include "cc/ffi/operands.h"
+#include "cc/loss/args.h"
 
 namespace jaxlp::ffi {
 
 // Everything but the logits themselves.
-inline cross_entropy::Rows DecodeClasses(Operands& call, const xla::Dictionary& attributes,
-                                         int32_t count, int32_t width) {
-  cross_entropy::Rows rows = {};
+inline loss::Rows DecodeClasses(Operands& call, const xla::Dictionary& attributes, int32_t count,
+                                int32_t width) {
+  loss::Rows rows = {};
   rows.count = count;
   rows.width = width;
   rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
@@ -33,53 +33,49 @@ inline cross_entropy::Rows DecodeClasses(Operands& call, const xla::Dictionary& 
   return rows;
 }
 
-inline cross_entropy::Rows DecodeRows(Operands& call, const xla::Dictionary& attributes) {
+inline loss::Rows DecodeRows(Operands& call, const xla::Dictionary& attributes) {
   const Operand logits = call.Input("logits");
-  cross_entropy::Rows rows = DecodeClasses(call, attributes, logits.Leading(1), logits.FromEnd(0));
+  loss::Rows rows = DecodeClasses(call, attributes, logits.Leading(1), logits.FromEnd(0));
   rows.dtype = logits.FloatType();
   rows.logits = logits.Matrix(rows.dtype, rows.count, rows.width);
   return rows;
 }
 
-inline cross_entropy::Sums<float> DecodeSumResults(Operands& call, int32_t count) {
+inline loss::Sums<float> DecodeSumResults(Operands& call, int32_t count) {
   return {call.Output("rest").Vector<float>(count), call.Output("label_logit").Vector<float>(count),
           call.Output("gap").Vector<float>(count)};
 }
 
 inline void* DecodeRowScratch(Operands& call) {
-  return call.Output("scratch").Vector<float>(cross_entropy::kScratchBytes / sizeof(float));
+  return call.Output("scratch").Vector<float>(loss::kScratchBytes / sizeof(float));
 }
 
-inline cross_entropy::StatisticsArgs DecodeStatisticsOf(const cross_entropy::Rows& rows,
-                                                        Operands& call,
-                                                        const xla::Dictionary& attributes) {
+inline loss::StatisticsArgs DecodeStatisticsOf(const loss::Rows& rows, Operands& call,
+                                               const xla::Dictionary& attributes) {
   return {rows, Attribute<bool>(attributes, "find_argmax"),
           call.Output("max").Vector<float>(rows.count), DecodeSumResults(call, rows.count),
           call.Output("argmax").Vector<int32_t>(rows.count)};
 }
 
-inline cross_entropy::StatisticsArgs DecodeStatistics(Operands& call,
-                                                      const xla::Dictionary& attributes) {
+inline loss::StatisticsArgs DecodeStatistics(Operands& call, const xla::Dictionary& attributes) {
   auto args = DecodeStatisticsOf(DecodeRows(call, attributes), call, attributes);
   args.scratch = DecodeRowScratch(call);
   return args;
 }
 
-inline cross_entropy::TangentArgs DecodeTangent(Operands& call, const xla::Dictionary& attributes) {
-  const cross_entropy::Rows rows = DecodeRows(call, attributes);
+inline loss::TangentArgs DecodeTangent(Operands& call, const xla::Dictionary& attributes) {
+  const loss::Rows rows = DecodeRows(call, attributes);
   return {rows, call.Input("max").Vector<float>(rows.count),
           call.Input("tangent").Matrix(rows.dtype, rows.count, rows.width),
           DecodeSumResults(call, rows.count), DecodeRowScratch(call)};
 }
 
-inline cross_entropy::GradientArgs DecodeCotangentsOf(const cross_entropy::Rows& rows,
-                                                      Operands& call) {
+inline loss::GradientArgs DecodeCotangentsOf(const loss::Rows& rows, Operands& call) {
   const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
   return {rows, per_row("max"), {per_row("rest"), per_row("label_logit"), per_row("gap")}};
 }
 
-inline cross_entropy::GradientArgs DecodeGradient(Operands& call,
-                                                  const xla::Dictionary& attributes) {
+inline loss::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& attributes) {
   auto args = DecodeCotangentsOf(DecodeRows(call, attributes), call);
   const Operand gradient = call.Output("gradient");
   args.dtype = args.rows.dtype == DType::kF32 ? gradient.FloatType() : args.rows.dtype;

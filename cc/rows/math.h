@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
-#include "cc/embedding/args.h"
+#include "cc/rows/args.h"
 
-namespace jaxlp::embedding {
+namespace jaxlp::rows {
 
 // A bijection in which each bit of the input reaches every bit of the result: MurmurHash3's last
 // step.
@@ -54,4 +54,4 @@ JAXLP_INLINE typename M::Real RoundStochastically(typename M::Real x, typename M
   return x == x ? BitCast<Real>(BitCast<Bits>(rounded) | (BitCast<Bits>(x) & kSign)) : x;
 }
 
-}  // namespace jaxlp::embedding
+}  // namespace jaxlp::rows

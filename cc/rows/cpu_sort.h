@@ -4,16 +4,16 @@
 #include <atomic>
 
 #include "cc/cpu/threads.h"
-#include "cc/embedding/args.h"
+#include "cc/rows/args.h"
 
 namespace jaxlp::cpu {
 namespace {
 
 // Sorts `entry_at(i)` for i in [0, count), whose rows are in [0, rows]. Returns where they lie.
 template <typename EntryAt>
-const embedding::Entry* SortEntries(Pool& pool, embedding::SortSpace space, int64_t count,
-                                    int32_t rows, EntryAt entry_at) {
-  using namespace embedding;
+const rows::Entry* SortEntries(Pool& pool, rows::SortSpace space, int64_t count, int32_t rows,
+                               EntryAt entry_at) {
+  using namespace rows;
   const int64_t length = Max<int64_t>(CeilDiv(count, kMaxSortTiles), 32768),
                 tiles = CeilDiv(count, length);
   Entry *from = space.entries, *to = from + count;

@@ -3,14 +3,14 @@
 
 #include "cc/cpu/convert.h"
 #include "cc/cpu/memory.h"
-#include "cc/cross_entropy/math.h"
+#include "cc/loss/math.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using cross_entropy::kSkipRow;
+using loss::kSkipRow;
 using M = Arithmetic;
-using PartialStatistics = cross_entropy::PartialStatistics<M>;
+using PartialStatistics = loss::PartialStatistics<M>;
 
 // Columns that are summed lane by lane before they join a row's total. As floats they fit in L1.
 constexpr int kBlock = 2048;
@@ -24,7 +24,7 @@ struct Span {
   // Outside [0, length) if the label is elsewhere.
   JAXLP_INLINE int64_t LabelIndex() const { return label - begin; }
   JAXLP_INLINE bool HasLabel() const { return 0 <= LabelIndex() && LabelIndex() < length; }
-  JAXLP_INLINE const float* Weights(const cross_entropy::Rows& rows) const {
+  JAXLP_INLINE const float* Weights(const loss::Rows& rows) const {
     return rows.class_weights ? rows.Weights(row) + begin : nullptr;
   }
 };
@@ -42,8 +42,8 @@ JAXLP_INLINE void Specialized(bool flag, Body body) {
 
 // Two passes over at most a block: its maximum, then one exponential for each element.
 template <typename T, typename Shape>
-JAXLP_INLINE void AddSpan(const cross_entropy::StatisticsArgs& args, Shape shape, Span span,
-                          const T* logits, PartialStatistics& partial) {
+JAXLP_INLINE void AddSpan(const loss::StatisticsArgs& args, Shape shape, Span span, const T* logits,
+                          PartialStatistics& partial) {
   alignas(Vec) float z[kBlock];
   Vec top = M::Splat(-kInfinity), other_top = top;
   ForEachVector(0, span.length, [&](int64_t i, auto count) {
@@ -87,8 +87,8 @@ JAXLP_INLINE void AddSpan(const cross_entropy::StatisticsArgs& args, Shape shape
 }
 
 template <typename T, typename Shape>
-JAXLP_INLINE void AddSpan(const cross_entropy::TangentArgs& args, Shape shape, Span span,
-                          const T* logits, cross_entropy::PartialTangent& partial) {
+JAXLP_INLINE void AddSpan(const loss::TangentArgs& args, Shape shape, Span span, const T* logits,
+                          loss::PartialTangent& partial) {
   const T* tangent = static_cast<const T*>(args.tangent) + args.rows.Offset(span.row) + span.begin;
   const float* weights = span.Weights(args.rows);
   const float max = args.max[span.row];
@@ -113,7 +113,7 @@ JAXLP_INLINE void AddSpan(const cross_entropy::TangentArgs& args, Shape shape, S
 }
 
 template <typename T, typename Out, typename Shape>
-JAXLP_INLINE void WriteGradient(const cross_entropy::GradientArgs& args, Shape shape, Span span,
+JAXLP_INLINE void WriteGradient(const loss::GradientArgs& args, Shape shape, Span span,
                                 const T* logits, Out* gradient) {
   const float* weights = span.Weights(args.rows);
   const float max = args.max[span.row];

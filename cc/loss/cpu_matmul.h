@@ -6,13 +6,13 @@
 
 #include "cc/cpu/convert.h"
 #include "cc/cpu/memory.h"
-#include "cc/linear/args.h"
+#include "cc/loss/head_args.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using linear::kPanel;
-using linear::kPass;
+using loss::kPanel;
+using loss::kPass;
 
 // A row-major matrix that reads as zeros outside its bounds.
 struct Matrix {

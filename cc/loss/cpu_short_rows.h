@@ -2,22 +2,21 @@
 // waiting for the two folds across lanes.
 #pragma once
 
-#include "cc/cross_entropy/cpu_spans.h"
+#include "cc/loss/cpu_spans.h"
 
 namespace jaxlp::cpu {
 namespace {
 
 constexpr int kShortRow = 4 * kLanes;
 
-JAXLP_INLINE bool HasShortRows(const cross_entropy::Rows& rows) {
+JAXLP_INLINE bool HasShortRows(const loss::Rows& rows) {
   return rows.Classes() <= kShortRow && !(rows.smoothing && rows.class_weights);
 }
 
 // The kLanes rows from `first` on, or as many as there are.
 template <typename T, typename Shape>
-JAXLP_INLINE void WriteShortRows(const cross_entropy::StatisticsArgs& args, Shape shape,
-                                 int64_t first) {
-  const cross_entropy::Rows& rows = args.rows;
+JAXLP_INLINE void WriteShortRows(const loss::StatisticsArgs& args, Shape shape, int64_t first) {
+  const loss::Rows& rows = args.rows;
   const int count = Min<int64_t>(kLanes, rows.count - first), classes = rows.Classes();
   static constexpr T kZeros[kShortRow] = {};
   T columns[kShortRow][kLanes];

@@ -2,13 +2,13 @@
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
-#include "cc/embedding/cpu_sort.h"
-#include "cc/embedding/math.h"
+#include "cc/rows/cpu_sort.h"
+#include "cc/rows/math.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using namespace embedding;
+using namespace rows;
 using M = Arithmetic;
 
 // The first index in [begin, end) at which `reached` holds, or `end`.

@@ -1,10 +1,10 @@
 // How the CUDA kernels share rows among threads. Plain host code, so it is tested without a GPU.
 #pragma once
 
-#include "cc/cross_entropy/args.h"
 #include "cc/cuda/geometry.h"
+#include "cc/loss/args.h"
 
-namespace jaxlp::cross_entropy {
+namespace jaxlp::loss {
 
 // Each row gets a team of `splits << lanes_log2` threads: part of a block, a block, or several.
 struct RowPlan {
@@ -39,4 +39,4 @@ constexpr RowPlan PlanReduction(int64_t rows, int64_t row_bytes) {
   return PlanTeams(rows, Max(efficient, Min(busy, widest)));
 }
 
-}  // namespace jaxlp::cross_entropy
+}  // namespace jaxlp::loss

@@ -1,7 +1,7 @@
 // Zeroing of the rows that no id adds to, by extra blocks of a sum's launches.
 #pragma once
 
-#include "cc/embedding/cuda_tile.h"
+#include "cc/rows/cuda_tile.h"
 
 namespace jaxlp::cuda {
 
@@ -12,18 +12,18 @@ struct ZeroFill {
   uint32_t rows, packs_per_row;
 
   int64_t Blocks(int threads) const {
-    return embedding::BlocksForPacks(int64_t{rows} * packs_per_row, threads);
+    return rows::BlocksForPacks(int64_t{rows} * packs_per_row, threads);
   }
 
   __device__ void Run(uint32_t block) const {
     const FlatTile tile(block, packs_per_row);
-    bool empty[embedding::kPacksPerThread];
+    bool empty[rows::kPacksPerThread];
 #pragma unroll
-    for (int k = 0; k < embedding::kPacksPerThread; ++k) {
+    for (int k = 0; k < rows::kPacksPerThread; ++k) {
       empty[k] = tile[k].row < rows && !(touched && __ldg(touched + tile[k].row));
     }
 #pragma unroll
-    for (int k = 0; k < embedding::kPacksPerThread; ++k) {
+    for (int k = 0; k < rows::kPacksPerThread; ++k) {
       if (empty[k]) __stwb(first_row + tile[k].index, uint4{});
     }
   }
@@ -32,10 +32,10 @@ struct ZeroFill {
 // Hands out the table's rows to the launches, in order.
 class FillShares {
  public:
-  FillShares(const embedding::SumArgs& args, int launches)
+  FillShares(const rows::SumArgs& args, int launches)
       : args_(args),
         row_bytes_(args.to.RowBytes()),
-        share_(embedding::RowsPerFillShare(args.to.rows, row_bytes_, launches)) {}
+        share_(rows::RowsPerFillShare(args.to.rows, row_bytes_, launches)) {}
 
   // Only a sort finds the touched rows, and only whole packs can be shared out.
   bool Possible() const {
@@ -56,7 +56,7 @@ class FillShares {
             packs_per_row};
   }
 
-  const embedding::SumArgs& args_;
+  const rows::SumArgs& args_;
   int64_t row_bytes_;
   int32_t share_, taken_ = 0;
 };

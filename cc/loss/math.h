@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cc/base/polynomial.h"
-#include "cc/cross_entropy/args.h"
+#include "cc/loss/args.h"
 
-namespace jaxlp::cross_entropy {
+namespace jaxlp::loss {
 
 enum class Shaping { kNone, kScaled, kCapped };
 
@@ -151,4 +151,4 @@ struct PartialTangent {
 
 static_assert(sizeof(PartialStatistics<void>) * kMaxPartials <= kScratchBytes);
 
-}  // namespace jaxlp::cross_entropy
+}  // namespace jaxlp::loss

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cc/cuda/pack.h"
-#include "cc/embedding/plan.h"
+#include "cc/rows/plan.h"
 
 namespace jaxlp::cuda {
 
@@ -27,7 +27,7 @@ class FlatTile {
 
   __device__ FlatTile(uint32_t block, uint32_t packs_per_row)
       : packs_per_row_(packs_per_row),
-        first_(int64_t{block} * blockDim.x * embedding::kPacksPerThread),
+        first_(int64_t{block} * blockDim.x * rows::kPacksPerThread),
         row_(first_ / packs_per_row),
         pack_(first_ - int64_t{row_} * packs_per_row) {}
 

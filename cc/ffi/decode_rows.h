@@ -1,14 +1,14 @@
-// From a custom call to an embedding kernel's arguments, in the order of _primitives/rows.py.
+// From a custom call to an embedding kernel's arguments, in the order of jaxlp/_rows/kernels.py.
 #pragma once
 
-#include "cc/embedding/plan.h"
 #include "cc/ffi/operands.h"
+#include "cc/rows/plan.h"
 
 namespace jaxlp::ffi {
 
 // Ids and weights are empty where they are left out. A side without ids has no axis of rows.
-inline embedding::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_t slots,
-                                  int32_t width, int64_t padding_id) {
+inline rows::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_t slots,
+                             int32_t width, int64_t padding_id) {
   const bool indexed = ids.Size() > 0;
   const int32_t count = matrices.Leading(indexed ? 2 : 1), rows = matrices.Leading(1);
   Require(count > 0 ? slots % count == 0 : slots == 0, "ids", "divide evenly among the matrices");
@@ -22,17 +22,17 @@ inline embedding::Side DecodeSide(const Operand& matrices, const Operand& ids, i
           width};
 }
 
-inline embedding::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
-  using namespace embedding;
+inline rows::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
+  using namespace rows;
   const int64_t words = int64_t{2} * slots * sizeof(Entry) / sizeof(int32_t);
   return {reinterpret_cast<Entry*>(call.Output("entries").Vector<int32_t>(words)),
           call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits)};
 }
 
-inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
+inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
   const Operand table = call.Input("table"), ids = call.Input("ids"), out = call.Output("out");
   const int32_t slots = ids.Leading(0), width = table.FromEnd(0);
-  embedding::Side from =
+  rows::Side from =
       DecodeSide(table, ids, slots, width, Attribute<int64_t>(attributes, "padding_id"));
   // A lookup's value, unlike its tangent, has the stored row for padding and NaNs for bad ids.
   const bool linear = Attribute<bool>(attributes, "linear");
@@ -42,7 +42,7 @@ inline embedding::GatherArgs DecodeGather(Operands& call, const xla::Dictionary&
           out.Matrix(out.FloatType(), slots, width)};
 }
 
-inline embedding::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes) {
+inline rows::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes) {
   const Operand left = call.Input("left"), right = call.Input("right");
   const Operand left_ids = call.Input("left_ids"), right_ids = call.Input("right_ids");
   const Operand out = call.Output("out");
@@ -55,14 +55,14 @@ inline embedding::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attri
       out.Vector<float>(slots)};
 }
 
-inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& attributes,
-                                         bool accumulate) {
+inline rows::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& attributes,
+                                    bool accumulate) {
   const Operand from = call.Input("from"), to = call.Output("to");
   const Operand from_ids = call.Input("from_ids"), to_ids = call.Input("to_ids");
   const Operand weights = call.Input("weights");
   const int32_t slots = Max(Max(from_ids.Leading(0), to_ids.Leading(0)), weights.Leading(0));
   const int32_t width = from.FromEnd(0);
-  embedding::SumArgs args = {};
+  rows::SumArgs args = {};
   args.slots = slots;
   args.from =
       DecodeSide(from, from_ids, slots, width, Attribute<int64_t>(attributes, "from_padding_id"));
@@ -75,7 +75,7 @@ inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& 
   args.sort = DecodeSortSpace(call, slots);
   const Operand partials = call.Output("partials");
   args.max_slices = partials.Leading(1) / 2;
-  Require(0 < args.max_slices && args.max_slices <= embedding::kMaxSlices, "partials",
+  Require(0 < args.max_slices && args.max_slices <= rows::kMaxSlices, "partials",
           "hold 1 to 65536 slices");
   args.partials = static_cast<float*>(partials.Matrix(DType::kF32, 2 * args.max_slices, width));
   if (accumulate) {
@@ -90,15 +90,15 @@ inline embedding::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& 
   return args;
 }
 
-inline embedding::SumArgs DecodeSum(Operands& call, const xla::Dictionary& attributes) {
+inline rows::SumArgs DecodeSum(Operands& call, const xla::Dictionary& attributes) {
   return DecodeSumOrAdd(call, attributes, /*accumulate=*/false);
 }
 
-inline embedding::SumArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
+inline rows::SumArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
   return DecodeSumOrAdd(call, attributes, /*accumulate=*/true);
 }
 
-inline embedding::DistinctArgs DecodeDistinct(Operands& call, const xla::Dictionary&) {
+inline rows::DistinctArgs DecodeDistinct(Operands& call, const xla::Dictionary&) {
   const Operand ids = call.Input("ids");
   const int32_t length = ids.FromEnd(0);
   return {ids.Leading(1),

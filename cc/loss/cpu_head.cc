@@ -4,16 +4,16 @@
 
 #if JAXLP_ISA == JAXLP_AVX512_BF16
 
-#include "cc/cross_entropy/cpu_spans.h"
-#include "cc/linear/cpu_matmul.h"
+#include "cc/loss/cpu_matmul.h"
+#include "cc/loss/cpu_spans.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using linear::kWave;
-using linear::Scratch;
+using loss::kWave;
+using loss::Scratch;
 
-constexpr int64_t kColumns = linear::kBlock;
+constexpr int64_t kColumns = loss::kBlock;
 // Tokens whose logits are multiplied at once, and are then still in L2 for the statistics.
 constexpr int64_t kTokenGroup = 192;
 // Every task here is worth a thread.
@@ -27,12 +27,12 @@ void ForEachTask(Pool& pool, int64_t count, Body body) {
 }
 
 // What both directions work on, without the skipped tokens at its end or the padding of the head.
-struct Chunk : linear::Projection {
-  const cross_entropy::Rows& rows;
+struct Chunk : loss::Projection {
+  const loss::Rows& rows;
   int64_t tokens, classes;
   Scratch layout;
 
-  Chunk(const linear::Projection& projection, const cross_entropy::Rows& rows)
+  Chunk(const loss::Projection& projection, const loss::Rows& rows)
       : Projection(projection),
         rows(rows),
         tokens(rows.count),
@@ -61,7 +61,7 @@ struct Chunk : linear::Projection {
 };
 
 template <typename Shape>
-void ForwardBlock(const linear::ForwardArgs& args, const Chunk& chunk, Shape shape, int64_t column,
+void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, Shape shape, int64_t column,
                   int worker, PartialStatistics* partials) {
   const Panels head = {chunk.ScratchAt<uint32_t>(worker * Scratch::kPerWorker), kPass / 2};
   const int64_t length = Min(kColumns, chunk.classes - column);
@@ -87,7 +87,7 @@ void ForwardBlock(const linear::ForwardArgs& args, const Chunk& chunk, Shape sha
 }
 
 template <typename Shape>
-void Forward(Pool& pool, const linear::ForwardArgs& args, Shape shape) {
+void Forward(Pool& pool, const loss::ForwardArgs& args, Shape shape) {
   const Chunk chunk(args.projection, args.statistics.rows);
   const int64_t blocks = chunk.tokens > 0 ? CeilDiv(chunk.classes, kColumns) : 0;
   auto* partials = chunk.ScratchAt<PartialStatistics>(chunk.layout.partials);
@@ -108,7 +108,7 @@ void Forward(Pool& pool, const linear::ForwardArgs& args, Shape shape) {
 
 class Backward {
  public:
-  explicit Backward(const linear::BackwardArgs& args)
+  explicit Backward(const loss::BackwardArgs& args)
       : args_(args),
         chunk_(args.projection, args.loss.rows),
         hidden_panels_{chunk_.ScratchAt<uint32_t>(chunk_.layout.hidden),
@@ -200,7 +200,7 @@ class Backward {
     });
   }
 
-  const linear::BackwardArgs& args_;
+  const loss::BackwardArgs& args_;
   Chunk chunk_;
   Panels hidden_panels_, head_panels_;
   Matrix transposed_hidden_ = {};
@@ -208,14 +208,12 @@ class Backward {
 
 }  // namespace
 
-void RunWithBf16Products(Pool& pool, const linear::ForwardArgs& args) {
-  cross_entropy::WithShaper<M>(args.statistics.rows,
-                               [&](auto shape) { Forward(pool, args, shape); });
+void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args) {
+  loss::WithShaper<M>(args.statistics.rows, [&](auto shape) { Forward(pool, args, shape); });
 }
 
-void RunWithBf16Products(Pool& pool, const linear::BackwardArgs& args) {
-  cross_entropy::WithShaper<M>(args.loss.rows,
-                               [&](auto shape) { Backward(args).Run(pool, shape); });
+void RunWithBf16Products(Pool& pool, const loss::BackwardArgs& args) {
+  loss::WithShaper<M>(args.loss.rows, [&](auto shape) { Backward(args).Run(pool, shape); });
 }
 
 }  // namespace jaxlp::cpu

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cc/cuda/geometry.h"
-#include "cc/embedding/args.h"
+#include "cc/rows/args.h"
 
-namespace jaxlp::embedding {
+namespace jaxlp::rows {
 
 // A block of the gather, or of the zero fill, covers this many packs a thread.
 inline constexpr int kPacksPerThread = cuda::kLoadsInFlight;
@@ -60,4 +60,4 @@ constexpr int32_t RowsPerFillShare(int64_t rows, int64_t row_bytes, int launches
   return static_cast<int32_t>(Min(rows / launches, kShareBytes / row_bytes));
 }
 
-}  // namespace jaxlp::embedding
+}  // namespace jaxlp::rows

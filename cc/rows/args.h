@@ -5,7 +5,7 @@
 
 #include "cc/base/dtype.h"
 
-namespace jaxlp::embedding {
+namespace jaxlp::rows {
 
 // What a slot names when it names no row.
 inline constexpr int32_t kPadding = -1;
@@ -125,4 +125,4 @@ struct DistinctArgs {
   SortSpace sort;
 };
 
-}  // namespace jaxlp::embedding
+}  // namespace jaxlp::rows

@@ -13,7 +13,7 @@
 
 #include "cc/base/dtype.h"
 
-namespace jaxlp::cross_entropy {
+namespace jaxlp::loss {
 
 // A row with this label is not read, and all its results are 0. Any other label outside the classes
 // means that the row counts but its label is not among these columns.
@@ -81,4 +81,4 @@ struct GradientArgs {
   void* gradient;  // [count, width]
 };
 
-}  // namespace jaxlp::cross_entropy
+}  // namespace jaxlp::loss

@@ -1,12 +1,12 @@
 // Cross-entropy on the CPU: how threads share the rows. Each kernel reads a row from memory once.
 #include "cc/cpu/kernels.h"
-#include "cc/cross_entropy/cpu_short_rows.h"
-#include "cc/cross_entropy/cpu_spans.h"
+#include "cc/loss/cpu_short_rows.h"
+#include "cc/loss/cpu_spans.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-using cross_entropy::Rows;
+using loss::Rows;
 
 // What a row costs apart from its columns, in bytes moved.
 constexpr int kRowOverhead = 256;
@@ -56,7 +56,7 @@ void ReduceRows(Pool& pool, const Args& args, Shape shape) {
   };
 
   const int64_t items = rows.count * segments.count;
-  if (segments.count == 1 || items > cross_entropy::kMaxPartials) {
+  if (segments.count == 1 || items > loss::kMaxPartials) {
     return ParallelFor(pool, rows.count, segments.Cost(rows) * segments.count,
                        [&](int64_t begin, int64_t end) {
                          for (int64_t row = begin; row < end; ++row)
@@ -77,7 +77,7 @@ void ReduceRows(Pool& pool, const Args& args, Shape shape) {
 
 template <typename Partial, typename Args>
 void Reduce(Pool& pool, const Args& args) {
-  cross_entropy::WithTypeAndShaper<M>(args.rows, [&](auto type, auto shape) {
+  loss::WithTypeAndShaper<M>(args.rows, [&](auto type, auto shape) {
     ReduceRows<decltype(type), Partial>(pool, args, shape);
   });
 }
@@ -85,10 +85,10 @@ void Reduce(Pool& pool, const Args& args) {
 }  // namespace
 
 template <Isa>
-void Run(Pool& pool, const cross_entropy::StatisticsArgs& args) {
+void Run(Pool& pool, const loss::StatisticsArgs& args) {
   const Rows& rows = args.rows;
   if (!HasShortRows(rows)) return Reduce<PartialStatistics>(pool, args);
-  cross_entropy::WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
+  loss::WithTypeAndShaper<M>(rows, [&](auto type, auto shape) {
     ParallelFor(pool, CeilDiv(rows.count, kLanes), kLanes * kRowOverhead,
                 [&](int64_t begin, int64_t end) {
                   for (int64_t group = begin; group < end; ++group)
@@ -98,16 +98,16 @@ void Run(Pool& pool, const cross_entropy::StatisticsArgs& args) {
 }
 
 template <Isa>
-void Run(Pool& pool, const cross_entropy::TangentArgs& args) {
-  Reduce<cross_entropy::PartialTangent>(pool, args);
+void Run(Pool& pool, const loss::TangentArgs& args) {
+  Reduce<loss::PartialTangent>(pool, args);
 }
 
 template <Isa>
-void Run(Pool& pool, const cross_entropy::GradientArgs& args) {
+void Run(Pool& pool, const loss::GradientArgs& args) {
   const Rows& rows = args.rows;
   const Segments segments(rows.width);
   AdviseHugePages(args.gradient, rows.Offset(rows.count) * SizeOf(args.dtype));
-  cross_entropy::WithTypesAndShaper<M>(args, [&](auto type, auto out, auto shape) {
+  loss::WithTypesAndShaper<M>(args, [&](auto type, auto out, auto shape) {
     const auto* logits = static_cast<const decltype(type)*>(rows.logits);
     auto* gradient = static_cast<decltype(out)*>(args.gradient);
     ParallelFor(pool, rows.count * segments.count, segments.Cost(rows),
@@ -123,8 +123,8 @@ void Run(Pool& pool, const cross_entropy::GradientArgs& args) {
   });
 }
 
-template void Run<kIsa>(Pool&, const cross_entropy::StatisticsArgs&);
-template void Run<kIsa>(Pool&, const cross_entropy::TangentArgs&);
-template void Run<kIsa>(Pool&, const cross_entropy::GradientArgs&);
+template void Run<kIsa>(Pool&, const loss::StatisticsArgs&);
+template void Run<kIsa>(Pool&, const loss::TangentArgs&);
+template void Run<kIsa>(Pool&, const loss::GradientArgs&);
 
 }  // namespace jaxlp::cpu

@@ -1,13 +1,13 @@
 // Sums of rows on CUDA: sort the entries, add up each slice, then merge the runs that cross slices.
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/kernels.h"
-#include "cc/embedding/cuda_sort.h"
-#include "cc/embedding/math.h"
+#include "cc/rows/cuda_sort.h"
+#include "cc/rows/math.h"
 
 namespace jaxlp::cuda {
 namespace {
 
-using namespace embedding;
+using namespace rows;
 
 template <int N>
 __device__ void Add(Floats<N>& sum, const Floats<N>& term, float weight = 1) {

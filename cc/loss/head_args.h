@@ -7,9 +7,9 @@
 #pragma once
 
 #include "cc/cpu/threads.h"
-#include "cc/cross_entropy/args.h"
+#include "cc/loss/args.h"
 
-namespace jaxlp::linear {
+namespace jaxlp::loss {
 
 // Columns of logits a block, a multiple of both sides of the register tile.
 inline constexpr int64_t kBlock = 192;
@@ -33,13 +33,13 @@ struct Projection {
 struct ForwardArgs {
   Projection projection;
   const float* bias;  // [width], or null
-  cross_entropy::StatisticsArgs statistics;
+  loss::StatisticsArgs statistics;
 };
 
 // Each gradient is f32, and null if it is not wanted.
 struct BackwardArgs {
   Projection projection;
-  cross_entropy::GradientArgs loss;
+  loss::GradientArgs loss;
   float* hidden_gradient;
   float* head_gradient;
   float* bias_gradient;
@@ -59,10 +59,10 @@ struct Scratch {
     partials = hidden = cpu::kMaxWorkers * kPerWorker;
     gradient = hidden + padded_tokens * padded_depth * sizeof(BF16);
     head = gradient + padded_tokens * kGradientStride * sizeof(BF16);
-    const int64_t partial_bytes = cross_entropy::kScratchBytes / cross_entropy::kMaxPartials;
+    const int64_t partial_bytes = loss::kScratchBytes / loss::kMaxPartials;
     bytes = Max<int64_t>(head + kWave * padded_depth * sizeof(BF16),
                          partials + CeilDiv(width, kBlock) * tokens * partial_bytes);
   }
 };
 
-}  // namespace jaxlp::linear
+}  // namespace jaxlp::loss

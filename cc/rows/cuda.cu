@@ -3,12 +3,12 @@
 
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
-#include "cc/embedding/cuda_tile.h"
+#include "cc/rows/cuda_tile.h"
 
 namespace jaxlp::cuda {
 namespace {
 
-using namespace embedding;
+using namespace rows;
 
 template <typename In, typename Out, int N>
 __global__ void __launch_bounds__(kThreads) GatherRows(GatherArgs args) {

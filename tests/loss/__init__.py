@@ -1,0 +1,1 @@
+"""The losses against float64."""

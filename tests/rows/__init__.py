@@ -1,0 +1,1 @@
+"""Lookups, bags and row updates against float64."""
