@@ -16,7 +16,7 @@ import torch
 
 from bench import cross_entropy, embedding, embedding_bag, linear_cross_entropy, timing
 from bench.workload import DEVICE, Workload
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 
 
 def _hardware() -> str:

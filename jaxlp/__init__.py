@@ -1,17 +1,19 @@
 """Low-precision embedding and cross-entropy kernels for JAX."""
 
 import importlib.util
+import pkgutil
 import types
 
+# In a source folder, this finds the kernels that `pip install .` has put elsewhere.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from jaxlp import reference, testing
-from jaxlp._cross_entropy import cross_entropy
-from jaxlp._embedding import embedding
-from jaxlp._embedding_bag import embedding_bag
-from jaxlp._linear_cross_entropy import linear_cross_entropy
-from jaxlp._primitives.backends import export_checks
-from jaxlp._sparse import add_rows, take_rows
+from jaxlp._core.backends import export_checks
+from jaxlp._loss import Aux, cross_entropy, linear_cross_entropy
+from jaxlp._rows import add_rows, embedding, embedding_bag, take_rows
 
 __all__ = [
+    "Aux",
     "add_rows",
     "cross_entropy",
     "embedding",

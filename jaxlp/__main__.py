@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,10 @@ import jaxlib.version
 import numpy as np
 
 import jaxlp
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 
 
-def _derivatives(table: jax.Array, ids: jax.Array, labels: jax.Array) -> Any:
+def _derivatives(table: jax.Array, ids: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
     def loss(table: jax.Array) -> jax.Array:
         return jaxlp.cross_entropy(jaxlp.embedding(table, ids), labels)
 
@@ -37,7 +36,7 @@ def _check(device: jax.Device) -> str:
     for actual, expected in zip(lowered.compile()(*arguments), exact, strict=True):
         jaxlp.testing.assert_accurate(actual, expected)
     program = lowered.as_text()
-    return "kernels" if "jaxlp_gather" in program else "jaxlp.reference"
+    return "kernels" if "jaxlp_gather" in program else "jax.numpy stand-ins"
 
 
 def main() -> int:

@@ -4,7 +4,7 @@ import sys
 
 from absl.testing import absltest, parameterized
 
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 from tests import support
 
 # The transformations reach no code of an instruction set that these do not.

@@ -19,7 +19,7 @@ class EmulatorTest(support.TestCase):
     def run_kernel_tests(self, build, selection, **environment):
         (module,) = (BUILD / build).glob("_cpu*.so")
         environment |= {"JAXLP_TEST_EMULATOR": module, "JAX_PLATFORMS": "cpu"}
-        program = "import tests, jaxlp; print(jaxlp._primitives.backends.cpu.variant)"
+        program = "import tests, jaxlp; print(jaxlp._core.backends.cpu.variant)"
         self.assertIn(
             "emulator", self.assert_succeeds(sys.executable, "-c", program, **environment)
         )

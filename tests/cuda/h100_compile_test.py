@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType
 
 import jaxlp
-from jaxlp._primitives import backends, partitioning
+from jaxlp._core import backends, partitioning
 from tests import hlo, support
 from tests.support import BF16, F32
 

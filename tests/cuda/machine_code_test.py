@@ -6,7 +6,7 @@ import re
 
 from absl.testing import absltest, parameterized
 
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 from tests import support
 
 ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")

@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, DTYPES, F16, F32
 

@@ -5,7 +5,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
-from jaxlp._primitives import backends
+from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, F16, F32
 

@@ -13,7 +13,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxlp
-from jaxlp._primitives import partitioning
+from jaxlp._core import partitioning
 from tests import hlo, oracle, support
 from tests.support import BF16, F32
 

@@ -1,0 +1,205 @@
+"""Checks and conversions of the public functions' arguments."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import ParamSpec, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxlp._core.split import Split
+from jaxlp._core.types import BF16, F16, F32, F64, Size, is_symbolic, mesh_axes
+
+Data: TypeAlias = ArrayLike | Sequence["Data"]
+
+MAX_COUNT = 2**31 - 1
+FLOATS = (BF16, F16, F32, F64)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def compiled(
+    *static: str,
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """`jax.jit`, also under `disable_jit`, where `debug_nans` would stop at NaNs that go unused."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        jitted = jax.jit(function, static_argnames=static, inline=True)
+
+        @functools.wraps(function)
+        def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with jax.disable_jit(False):
+                return jitted(*args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+def specifies(
+    public: Callable[_Arguments, _Result],
+) -> Callable[[Callable[..., object]], Callable[_Arguments, _Result]]:
+    """Gives a function of `jaxlp.reference` the arguments, defaults and docstring of `public`."""
+
+    def decorate(specification: Callable[..., object]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(public)
+        def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            bound = inspect.signature(public).bind(*args, **kwargs)
+            bound.apply_defaults()
+            return specification(**bound.arguments)  # type: ignore[return-value]
+
+        run.__module__ = "jaxlp.reference"
+        return run
+
+    return decorate
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    try:
+        known = np.dtype(dtype) in FLOATS
+    except TypeError:
+        known = False
+    if not known:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {dtype}")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def real_array(name: str, value: Data) -> Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{name} must be a numeric array; got {type(value).__name__}") from error
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must be real; got {array.dtype}")
+    spec = jax.typeof(array).sharding.spec
+    if spec.reduced or spec.unreduced:
+        raise ValueError(f"{name} must have no reduced or unreduced mesh axes; got {spec}")
+    return array
+
+
+def float_array(name: str, value: Data) -> Array:
+    array = real_array(name, value)
+    float_dtype(name, array.dtype)
+    return array
+
+
+def matrix(name: str, value: Data) -> Array:
+    array = float_array(name, value)
+    if array.ndim != 2:
+        raise ValueError(f"{name} must be a matrix; got shape {array.shape}")
+    check_count(name, array.shape[0], "rows")
+    check_count(name, array.shape[1], "columns")
+    return array
+
+
+def _scalar(name: str, value: object, kind: type, described: str) -> object:
+    """A Python value of this kind, also from an array of one that is not traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be {described}, not a traced value; got {value!r}")
+    if isinstance(value, Array | np.ndarray | np.generic) and value.ndim == 0:
+        value = jax.device_get(value).item()
+    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
+        raise TypeError(f"{name} must be {described}; got {value!r}")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    return bool(_scalar(name, value, bool, "a Python bool"))
+
+
+def optional_integer(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    return int(_scalar(name, value, numbers.Integral, "a Python int or None"))  # type: ignore[call-overload]
+
+
+def number(name: str, value: object) -> float:
+    """A number that f32 can hold."""
+    real: float = _scalar(name, value, numbers.Real, "a Python number")  # type: ignore[assignment]
+    limits = np.finfo(F32)
+    if real != 0 and not float(limits.tiny) <= abs(real) <= float(limits.max):
+        raise ValueError(f"{name} must be finite and within float32's range; got {value!r}")
+    return float(real)
+
+
+def optional_positive(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    positive = number(name, value)
+    if positive <= 0:
+        raise ValueError(f"{name} must be positive or None; got {value!r}")
+    return positive
+
+
+def choice(name: str, value: object, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def vocabulary(vocab_axis_name: Hashable, length: Size) -> Split:
+    """The vocabulary of which this device holds `length` entries."""
+    axes = mesh_axes(vocab_axis_name)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not all(axis in manual for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"vocab_axis_name must name distinct axes of an enclosing shard_map, here {manual}; "
+            f"got {vocab_axis_name!r}. Under plain jit, leave it out."
+        )
+    total = length * jax.lax.axis_size(axes) if axes else length
+    check_count("the vocabulary", total, "entries")
+    return Split(axes, length, total)
+
+
+def check_count(name: str, count: Size, what: str) -> None:
+    """The kernels index with int32. They check symbolic sizes themselves, when they run."""
+    if not is_symbolic(count) and count > MAX_COUNT:
+        raise ValueError(f"{name} has {count} {what}; one call takes at most {MAX_COUNT}")
+
+
+def indices(name: str, value: Data, special: int | None = None) -> tuple[Array, int | None]:
+    """Narrows ids or labels to int32, along with the one value that has a special meaning.
+
+    A value that int32 cannot hold becomes a negative one: it never wraps into range.
+    """
+    wide = _integer_array(name, value)
+    check_count(name, wide.size, "elements")
+    limits = jnp.iinfo(wide.dtype)
+    if special is not None and not limits.min <= special <= limits.max:
+        special = None
+    if limits.max <= MAX_COUNT:
+        return jnp.asarray(wide.astype(np.int32)), special
+    narrow = _narrowed_on_device if isinstance(wide, Array) else _narrowed
+    if special is None or 0 <= special <= MAX_COUNT:
+        return jnp.asarray(narrow(wide, None)), special
+    return jnp.asarray(narrow(wide, special)), -1
+
+
+def _integer_array(name: str, value: Data) -> Array | np.ndarray:
+    """Host data stays in NumPy, since JAX would wrap it when x64 is off."""
+    on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    try:
+        array = jnp.asarray(value) if on_device else np.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{name} must be an integer array; got {type(value).__name__}") from error
+    if array.size == 0 and isinstance(value, list | tuple):
+        return array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype; got {array.dtype}")
+    return array
+
+
+def _narrowed(wide: Array | np.ndarray, special: int | None) -> Array | np.ndarray:
+    """`special` becomes -1, and any other value outside `[0, MAX_COUNT]` becomes -2."""
+    where = jnp.where if isinstance(wide, Array) else np.where
+    narrow = where((wide >= 0) & (wide <= MAX_COUNT), wide.astype(np.int32), -2)
+    return narrow if special is None else where(wide == wide.dtype.type(special), -1, narrow)
+
+
+_narrowed_on_device = compiled("special")(_narrowed)

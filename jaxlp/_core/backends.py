@@ -1,0 +1,74 @@
+"""Loads the compiled kernels and registers them with XLA."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import pathlib
+import re
+from types import ModuleType
+
+import jax
+import jaxlib.version
+
+REBUILD_WITH_CUDA = "JAXLP_CUDA=pypi pip install --force-reinstall --no-deps --no-cache-dir ."
+
+_PACKAGE = pathlib.Path(__file__).parent.parent
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _load(name: str, platform: str) -> ModuleType:
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"jaxlp was imported from {_PACKAGE}, but its kernels have not been built for this "
+            "Python. Run `pip install .` in its source folder."
+        ) from error
+    # XLA would otherwise fail at the first operation, with a message that does not name jaxlp.
+    built = module.built_with_jaxlib
+    installed = jaxlib.version.__version__
+    if _release(built) > _release(installed):
+        raise ImportError(
+            f"jaxlp was built with jaxlib {built} and cannot run on the older {installed}. "
+            "Reinstall jaxlp, or upgrade jaxlib."
+        )
+    for target, handler in module.handlers.items():
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    return module
+
+
+cpu = _load("jaxlp._cpu", "cpu")
+cuda = _load("jaxlp._cuda", "CUDA") if importlib.util.find_spec("jaxlp._cuda") else None
+
+
+def has_code_for(architectures: str, compute_capability: str) -> bool:
+    """Whether a build for these architectures, in CMake's notation, runs on a card."""
+    card = int(compute_capability.replace(".", ""))
+    listed = re.findall(r"(\d+)[af]?(-real)?", architectures)
+    for number, machine_code_only in listed:
+        same_generation = int(number) // 10 == card // 10
+        if int(number) <= card and (same_generation or not machine_code_only):
+            return True
+    return not listed  # Such as "native".
+
+
+@functools.cache
+def build_digest() -> str:
+    """Changes with any of jaxlp's code, and with the instruction set in use."""
+    modules = [pathlib.Path(str(module.__file__)) for module in (cpu, cuda) if module]
+    digest = hashlib.sha256(cpu.variant.encode())
+    for path in [*sorted(_PACKAGE.rglob("*.py")), *modules]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """Returns the `disabled_checks` that `jax.export.export` needs for a function that uses jaxlp.
+
+    The process that runs the exported function must import jaxlp.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in cpu.handlers]

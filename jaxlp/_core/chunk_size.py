@@ -1,0 +1,57 @@
+"""How many tokens the loop takes at once, given that a body holds an f32 row of VOCABULARY each."""
+
+import math
+from collections.abc import Sequence
+
+from jax.core import min_dim
+
+from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Body, Vjp
+from jaxlp._core.signature import Shard, Sizes
+from jaxlp._core.types import Size, is_symbolic
+
+# Each chunk reads and writes the f32 totals. On a GPU that takes as long as the products of about
+# 300 tokens, so chunks have to be several thousand.
+_GPU_BYTES = 3 * 2**29
+_CPU_BYTES = 208 * 2**20
+# With fewer tokens than these, matrix products wait for memory.
+_GPU_FEWEST = 512
+_CPU_FEWEST = 256
+_TILE = 128
+
+
+def choose_chunk_size(
+    body: Body, shard: Shard, sizes: Sizes, count: Size, inputs: Sequence[str], asked: int | None
+) -> Size:
+    on_cpu = shard.platform == "cpu"
+    fewest = _CPU_FEWEST if on_cpu else _GPU_FEWEST
+    if asked is not None or is_symbolic(*sizes.values()):
+        return min_dim(asked or 2 * fewest, count)
+
+    def f32_bytes(name: str) -> int:
+        return 4 * math.prod(sizes[axis] for axis in body.axes[name] if axis != TOKENS)
+
+    held = 4 * sizes[VOCABULARY] * _rows_held(body)
+    arrays = [name for name in (*inputs, *body.results) if name != KEPT]
+    copied = sum(f32_bytes(name) for name in arrays if body.is_per_token(name))
+    totals = [name for name in body.results if not body.is_per_token(name)]
+    # A single chunk needs no copy of its tokens, and no f32 total for a narrower result.
+    spared = sum(f32_bytes(name) for name in totals if body.results[name].itemsize < 4)
+    if count * held <= spared:
+        return count
+
+    budget = _CPU_BYTES if on_cpu else _GPU_BYTES
+    size = count if count * held <= budget else max(budget // (held + copied), 1)
+    # Plain JAX may hold all its rows in 16 bits. A third of them in f32 take no more room.
+    if copied < held or not on_cpu:
+        size = min(size, max(-(-count // 3), fewest))
+    if _TILE < size < count:  # Whole tiles of the products, shared evenly among the chunks.
+        chunks = -(-count // (size - size % _TILE))
+        size = -(-count // (_TILE * chunks)) * _TILE
+    return min(size, count)
+
+
+def _rows_held(body: Body) -> int:
+    """Each derivative doubles them, but a first gradient is mostly narrower than f32."""
+    derivatives = body.derivatives
+    starts_in_reverse = bool(derivatives) and isinstance(derivatives[0], Vjp)
+    return 2 ** (len(derivatives) - starts_in_reverse)

@@ -1,0 +1,181 @@
+"""How one device runs the loop: over the examples that `vmap` adds, then over chunks of tokens."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added, origin
+from jaxlp._core.chunk_size import choose_chunk_size
+from jaxlp._core.signature import Axes, Shard, Sizes
+from jaxlp._core.split import Split
+from jaxlp._core.types import (
+    BF16,
+    Arrays,
+    Size,
+    is_float,
+    omit,
+    pick,
+    sum_dtype,
+    varying_axes,
+    varying_over,
+)
+
+
+def run(
+    body: Body,
+    shard: Shard,
+    vocabulary: Split,
+    chunk_size: int | None,
+    axes: Mapping[str, Axes],
+    x: Arrays,
+) -> Arrays:
+    """`axes` names the axes of each input and result."""
+    leading = axes[KEPT]
+    per_token = tuple(name for name in axes if name == KEPT or body.is_per_token(name))
+    # A mapped axis is one more axis of tokens if just the per-token arrays have it.
+    tokens = tuple(a for a in leading if all((a in axes[n]) == (n in per_token) for n in axes))
+    examples = tuple(axis for axis in leading if axis not in tokens)
+
+    count = math.prod(shard.shape(tokens))
+    sizes = {axis: shard.split(axis).length for axis in shard.sizes}
+    size = choose_chunk_size(body, shard, sizes, count, list(x), chunk_size)
+    whole = size == count
+
+    def is_final(name: str) -> bool:
+        all_tokens = whole or name in per_token
+        all_examples = set(examples) <= set(axes[name])
+        all_entries = VOCABULARY in axes[name] or not shard.split(VOCABULARY).axes
+        return all_tokens and all_examples and all_entries
+
+    final = {name: dtype for name, dtype in body.results.items() if is_final(name)}
+    packed = shard.platform == "cpu" and not whole
+    chunk = Chunk(shard, vocabulary, body.derivatives, packed, final)
+    prepared = {name: body.prepare(chunk, name, array) for name, array in x.items()}
+    prepared[KEPT] = shard.unpad(x[KEPT], leading, False)
+    for name, array in prepared.items():
+        sizes.update(zip(axes[name], array.shape, strict=True))
+
+    plan = _Plan(body, chunk, axes, sizes, per_token, tokens, size)
+    results = plan.over_examples(examples, prepared, {})
+    return {name: _finished(body, shard, name, axes[name], results[name], x) for name in results}
+
+
+def _finished(body: Body, shard: Shard, name: str, axes: Axes, array: Array, x: Arrays) -> Array:
+    """Takes off what `prepare` added, and sums over the devices."""
+    dtype = body.results[name]
+    array = jax.lax.slice(array, (0,) * array.ndim, shard.shape(axes))
+    if VOCABULARY not in axes:
+        array = shard.sum(array, [VOCABULARY])
+    tokens = [axis for axis in shard.layout if axis != VOCABULARY and axis not in axes]
+    if shard.mesh_axes(tokens):
+        # A gradient crosses in its primal's dtype. But one that is kept wide has yet to meet its
+        # loss scale, which fp16 would need.
+        primal = x.get(origin(name), array)
+        array = shard.sum(array.astype(BF16 if primal.dtype == BF16 else dtype), tokens)
+    return array.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """Each method takes inputs and the totals so far, and returns results with those added.
+
+    Attributes:
+      per_token: the arrays that are cut into chunks.
+      tokens: the axes that they are cut along.
+      size: of a chunk.
+    """
+
+    body: Body
+    chunk: Chunk
+    axes: Mapping[str, Axes]
+    sizes: Sizes
+    per_token: tuple[str, ...]
+    tokens: Axes
+    size: Size
+
+    def over_examples(self, examples: Axes, x: Arrays, totals: Arrays) -> Arrays:
+        if not examples:
+            return self._over_tokens(x, totals)
+        axis, *rest = examples
+        having = {name: axes.index(axis) for name, axes in self.axes.items() if axis in axes}
+        inner_axes = {n: tuple(a for a in axes if a != axis) for n, axes in self.axes.items()}
+        inner = dataclasses.replace(self, axes=inner_axes)
+
+        def step(summed: Arrays, example: Arrays) -> tuple[Arrays, Arrays]:
+            results = inner.over_examples(tuple(rest), x | example, summed)
+            return pick(results, summed), omit(results, summed)
+
+        mapped = {name: jnp.moveaxis(x[name], having[name], 0) for name in pick(x, having)}
+        start = self._zeros(x, omit(self.body.results, having)) | omit(totals, having)
+        summed, stacked = jax.lax.scan(step, start, mapped)
+        stacked = {name: jnp.moveaxis(array, 0, having[name]) for name, array in stacked.items()}
+        return summed | added(stacked, pick(totals, having))
+
+    def _over_tokens(self, x: Arrays, totals: Arrays) -> Arrays:
+        shape = tuple(self.sizes[axis] for axis in self.tokens)
+        count = math.prod(shape)
+        if count == 0:
+            return self._zeros(x, self.body.results) | totals
+
+        def flat(arrays: Arrays) -> Arrays:
+            rows = pick(arrays, self.per_token)
+            return arrays | {n: a.reshape(count, *a.shape[len(shape) :]) for n, a in rows.items()}
+
+        summed = omit(totals, self.per_token)
+        if self.size == count:
+            results = self._step(flat(x), summed)
+        else:
+            start = flat(self._zeros(x, self.body.results)) | summed
+            results = self._over_chunks(flat(x), start)
+        rows = pick(results, self.per_token)
+        shaped = {name: array.reshape((*shape, *array.shape[1:])) for name, array in rows.items()}
+        return results | added(shaped, pick(totals, self.per_token))
+
+    def _over_chunks(self, x: Arrays, start: Arrays) -> Arrays:
+        (count,) = x[KEPT].shape
+        # A token that is ignored, or past the end, reads zeros and writes nothing.
+        order = jnp.where(x[KEPT], jnp.arange(count, dtype=jnp.int32), count)
+        needed: Array | Size = count
+        if self.chunk.packed:  # A GPU would have to wait for the host to count.
+            order = jnp.sort(order)
+            needed = x[KEPT].sum(dtype=jnp.int32)
+        order = jnp.pad(order, (0, self.size), constant_values=count)
+
+        def step(index: Array, results: Arrays) -> Arrays:
+            members = jax.lax.dynamic_slice_in_dim(order, index * self.size, self.size)
+            inputs = {
+                name: array.at[members].get(mode="fill", fill_value=0)
+                for name, array in pick(x, self.per_token).items()
+            }
+            found = self._step(x | inputs, omit(results, self.per_token))
+            return found | {
+                name: results[name].at[members].set(_as_bits(rows), mode="drop")
+                for name, rows in pick(found, self.per_token).items()
+            }
+
+        rows = pick(start, self.per_token)
+        bits = {name: _as_bits(array) for name, array in rows.items()}
+        results = jax.lax.fori_loop(0, -(-needed // self.size), step, start | bits)
+        return results | {name: results[name].view(array.dtype) for name, array in rows.items()}
+
+    def _step(self, x: Arrays, totals: Arrays) -> Arrays:
+        results = self.body.step(self.chunk, x, totals)
+        return {name: array.astype(self._dtype(name)) for name, array in results.items()}
+
+    def _dtype(self, name: str) -> jnp.dtype:
+        dtype = self.body.results[name]
+        return dtype if name in self.chunk.final or not is_float(dtype) else sum_dtype(dtype)
+
+    def _zeros(self, x: Arrays, results: Mapping[str, object]) -> Arrays:
+        varying = varying_axes(*x.values())
+        shapes = {name: [self.sizes[axis] for axis in self.axes[name]] for name in results}
+        return {n: varying_over(varying, jnp.zeros(shapes[n], self._dtype(n))) for n in results}
+
+
+def _as_bits(array: Array) -> Array:
+    """On the CPU, XLA widens a whole array of 16-bit floats to write some of its rows."""
+    return array.view(jnp.uint16) if array.dtype.itemsize == 2 else array

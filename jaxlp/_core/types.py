@@ -1,0 +1,112 @@
+"""What JAX tracks in an array's type: its dtype, its sharding and its varying mesh axes."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+Arrays = dict[str, Array]
+Types = Mapping[str, ShapedArray]
+Size = int  # Under `jax.export` it may be symbolic.
+Shape = tuple[Size, ...]
+MeshAxes = tuple[Hashable, ...]
+Spec = tuple[Hashable, ...]  # The entries of a `PartitionSpec`.
+
+BF16 = np.dtype(jax.numpy.bfloat16)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+F64 = np.dtype(np.float64)
+INT32 = np.dtype(np.int32)
+NO_MESH = AbstractMesh((), ())
+
+_Value = TypeVar("_Value")
+
+
+def pick(values: Mapping[str, _Value], names: Iterable[str]) -> dict[str, _Value]:
+    """The values with these names, as far as there are any."""
+    return {name: values[name] for name in names if name in values}
+
+
+def omit(values: Mapping[str, _Value], names: Iterable[str]) -> dict[str, _Value]:
+    unwanted = set(names)
+    return {name: value for name, value in values.items() if name not in unwanted}
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    """Keeps arrays and their derivatives in one mapping, by a prefix on the latter's names."""
+
+    prefix: str
+
+    def joined(
+        self, values: Mapping[str, _Value], derivatives: Mapping[str, _Value]
+    ) -> dict[str, _Value]:
+        return {**values, **{self.prefix + name: x for name, x in derivatives.items()}}
+
+    def parted(self, both: Mapping[str, _Value]) -> tuple[dict[str, _Value], dict[str, _Value]]:
+        marked = [name for name in both if name.startswith(self.prefix)]
+        return omit(both, marked), {name.removeprefix(self.prefix): both[name] for name in marked}
+
+
+def sum_dtype(*dtypes: DTypeLike) -> np.dtype:
+    return F64 if F64 in dtypes else F32
+
+
+def is_float(dtype: DTypeLike) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.floating)
+
+
+def is_symbolic(*sizes: Size) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def mesh_axes(entry: Hashable) -> MeshAxes:
+    """The axes that one entry of a `PartitionSpec` names."""
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def mesh_of(types: Types) -> AbstractMesh:
+    meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types.values())]
+    return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
+
+
+def spec_of(array: Array) -> Spec:
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def out_sharding(spec: Spec, *operands: Array) -> jax.NamedSharding | None:
+    """For an indexing operation, which on Explicit mesh axes has to be told its result's spec."""
+    for operand in operands:
+        mesh = jax.typeof(operand).sharding.mesh
+        if mesh.explicit_axes:
+            return jax.NamedSharding(mesh, jax.P(*spec))
+    return None
+
+
+def resharded(array: Array, spec: Spec = ()) -> Array:
+    """Changes the sharding over Explicit mesh axes, if there are any."""
+    sharding = out_sharding(spec, array)
+    if sharding is None or spec_of(array) == spec:
+        return array
+    return jax.sharding.reshard(array, sharding)
+
+
+def varying_axes(*arrays: Array | int) -> frozenset[Hashable]:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def varying_over(axes: Iterable[Hashable], array: Array) -> Array:
+    """Inside `shard_map`, marks `array` as varying over `axes`.
+
+    The transpose of this is the `psum` that a replicated operand's gradient needs.
+    """
+    missing = tuple(sorted(set(axes) - varying_axes(array), key=str))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array

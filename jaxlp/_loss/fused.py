@@ -1,0 +1,85 @@
+"""A chunk's products and its statistics in one CPU kernel each way. See cc/loss/head_args.h."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core import backends
+from jaxlp._core.body import Chunk, added
+from jaxlp._core.kernel import Buffer, call
+from jaxlp._core.types import BF16, F32, Arrays, pick
+from jaxlp._loss import kernels
+from jaxlp._loss.statistics import own_labels
+from jaxlp._loss.types import Labels, Projection, RowOptions, Statistics, Sums
+
+_FORWARD = "jaxlp_linear_forward"
+_BACKWARD = "jaxlp_linear_backward"
+
+
+def applies(chunk: Chunk, projection: Projection) -> bool:
+    if not chunk.shard.has_kernel(_FORWARD, portable=False):
+        return False
+    depth = chunk.shard.sizes["depth"]
+    whole_pairs = projection.dtype == BF16 and depth > 0 and depth % 2 == 0
+    # These kernels have no derivatives.
+    no_rules_needed = not chunk.derivatives or chunk.is_first_gradient
+    return chunk.packed and whole_pairs and no_rules_needed
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    projection: Projection
+    rows: RowOptions
+    labels: Labels
+    x: Arrays
+
+    def forward(self, find_argmax: bool) -> tuple[Statistics, Array]:
+        """This device's statistics, and the logits in an order that only `backward` reads."""
+        tokens = len(self.x["hidden"])
+        block = backends.cpu.logits_block
+        logits = Buffer((-(-self.rows.classes.length // block), tokens, block), F32)
+        found = self._call(
+            _FORWARD,
+            operands={"bias": self.x["bias"].astype(F32) if "bias" in self.x else None},
+            results=kernels.statistics_buffers((tokens,)) | {"logits": logits},
+            find_argmax=find_argmax,
+        )
+        found["argmax"] += self.rows.classes.start
+        return Statistics.among(found), found["logits"]
+
+    def backward(
+        self, logits: Array, row_max: Array, d_sums: Sums, totals: Mapping[str, Array | None]
+    ) -> Arrays:
+        shapes = {
+            "hidden": self.x["hidden"].shape,
+            "head": self.x["head"].shape,
+            "bias": (self.rows.classes.length,),
+        }
+        so_far = totals.get("head")
+        found = self._call(
+            _BACKWARD,
+            operands={"max": row_max, **d_sums._asdict(), "logits": logits, "so_far": so_far},
+            results={n: Buffer(shape, F32) if n in totals else None for n, shape in shapes.items()},
+        )
+        return added(pick(found, totals), pick(totals, ["bias"]))
+
+    def _call(
+        self,
+        target: str,
+        operands: Mapping[str, Array | None],
+        results: Mapping[str, Buffer | None],
+        **attributes: bool,
+    ) -> Arrays:
+        hidden = self.x["hidden"].astype(BF16)
+        labels = kernels.label_operands(own_labels(self.labels, self.rows), self.rows)
+        scratch = backends.cpu.linear_scratch_bytes(*hidden.shape, self.rows.classes.length)
+        attributes["head_transposed"] = self.projection.layout == "dv"
+        return call(
+            target,
+            operands={"hidden": hidden, "head": self.x["head"], **labels, **operands},
+            results={**results, "scratch": Buffer((scratch,), jnp.uint8)},
+            attributes=kernels.row_attributes(self.rows) | attributes,
+            in_place={"so_far": "head"} if "so_far" in operands else None,
+        )

@@ -1,0 +1,124 @@
+"""Runs a `HeadLoss`, and chooses what its sum keeps for the backward pass.
+
+With many tokens and many classes, it keeps the f32 gradients. With few of either, the gradient of
+the logits takes less room, which matters most where `scan` keeps one for every step. Both ways take
+three products.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core.arguments import MAX_COUNT
+from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, DTypes, Jvp
+from jaxlp._core.loop import Loop
+from jaxlp._core.signature import Axes
+from jaxlp._core.total import TOTAL, WEIGHTS, Total
+from jaxlp._core.types import Arrays, is_symbolic, omit, pick, sum_dtype, varying_axes, varying_over
+from jaxlp._loss.head import HeadLoss, Passes
+from jaxlp._loss.products import PARAMETERS, Products
+from jaxlp._loss.types import Projection
+
+
+def over_head(
+    loss: HeadLoss,
+    x: Mapping[str, Array | None],
+    chunk_size: int | None = None,
+    weights: Array | None = None,
+) -> Arrays:
+    """The results of `loss`. With `weights`, also TOTAL: the weighted sum of the result "loss"."""
+    classes = loss.rows.classes
+    inputs = {name: array for name, array in x.items() if array is not None}
+    if classes.axes:  # Its gradient crosses devices in this dtype.
+        inputs["hidden"] = inputs["hidden"].astype(sum_dtype(loss.projection.dtype))
+    inputs["head"] = varying_over(varying_axes(classes.start), inputs["head"])
+    loop = Loop(loss, classes, chunk_size)
+    found = (
+        loop(**inputs) if weights is None else HeadTotal(loop, "loss")(**inputs, weights=weights)
+    )
+    return {name: classes.sum(array) for name, array in found.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadTotal(Total):
+    """Its loop runs a `HeadLoss`."""
+
+    def results_and_slope(self, x: Arrays, weights: Array, dx: Arrays) -> tuple[Arrays, Array]:
+        loss = self.loop.body
+        assert isinstance(loss, HeadLoss)
+        logits = x[KEPT].size * self.loop.vocabulary.length
+        logits_bytes = logits * loss.projection.gradient_dtype.itemsize
+        gradients_bytes = 4 * sum(math.prod(tangent.shape) for tangent in dx.values())
+        if is_symbolic(logits_bytes, gradients_bytes) or omit(dx, PARAMETERS):
+            return super().results_and_slope(x, weights, dx)
+        if gradients_bytes <= logits_bytes:
+            return super().results_and_slope(x, weights, dx)
+
+        like_the_term = [(name, self.term) for name in (WEIGHTS, "logits", TOTAL)]
+        first = self.loop.of(_WithLogitsGradient(loss, self.term), like_the_term)
+        y = first(**x, **{WEIGHTS: weights})
+        # The slope is <d_logits, tangent of the logits>, and its transpose is the two products.
+        second = dataclasses.replace(first.of(_AlongLogits(loss.projection)), chunk_size=MAX_COUNT)
+        inputs = pick(x, [*PARAMETERS, KEPT]) | pick(y, ["logits"])
+        _, slope = second.differentiated(Jvp(second.body, with_results=False), inputs, dx)
+        return omit(y, ["logits"]), slope[TOTAL]
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithLogitsGradient(Body):
+    """The results of `loss`, and as `logits` the gradient there of the sum of WEIGHTS * `term`."""
+
+    loss: HeadLoss
+    term: str
+
+    @property
+    def axes(self) -> Mapping[str, Axes]:
+        return {**self.loss.axes, WEIGHTS: (TOKENS,)}
+
+    @property
+    def results(self) -> DTypes:
+        return {**self.loss.results, "logits": self.loss.projection.gradient_dtype}
+
+    def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
+        return Products(self.loss.projection, chunk).prepare(name, array)
+
+    def values(self, chunk: Chunk, x: Arrays) -> Arrays:
+        passes = Passes(self.loss, chunk, x, may_fuse=False)
+        results, d_sums, _ = passes.pull_formula({self.term: x[WEIGHTS]}, {})
+        return results | {"logits": passes.d_logits(d_sums, self.results["logits"])}
+
+
+@dataclasses.dataclass(frozen=True)
+class _AlongLogits(Body):
+    """The inner product of the given `logits` with those that the head makes."""
+
+    projection: Projection
+
+    @property
+    def axes(self) -> Mapping[str, Axes]:
+        return {**self.projection.axes, TOTAL: ()}
+
+    @property
+    def results(self) -> DTypes:
+        return {TOTAL: sum_dtype(self.projection.dtype)}
+
+    def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
+        return Products(self.projection, chunk).prepare(name, array)
+
+    def values(self, chunk: Chunk, x: Arrays) -> Arrays:
+        made = Products(self.projection, chunk).logits(x)
+        counts = x[KEPT][:, None] & chunk.vocabulary.is_real(made.shape, -1)
+        given = x["logits"].astype(made.dtype)
+        return {TOTAL: (jnp.where(counts, given, 0) * jnp.where(counts, made, 0)).sum()}
+
+    def pull(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Mapping[str, Array | None]
+    ) -> tuple[Arrays, Arrays]:
+        """By hand, so that the cotangent scales f32 sums and nothing is rounded twice."""
+        if "logits" in totals:
+            return super().pull(chunk, x, cotangents, totals)
+        products = Products(self.projection, chunk)
+        return self.values(chunk, x), products.gradients(x, x["logits"], totals, cotangents[TOTAL])

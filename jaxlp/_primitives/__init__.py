@@ -1,1 +1,0 @@
-"""The kernels as JAX primitives, with their differentiation and batching rules."""

@@ -1,0 +1,7 @@
+"""Lookups, bags and updates of a table's rows."""
+
+from jaxlp._rows.embedding import embedding
+from jaxlp._rows.embedding_bag import embedding_bag
+from jaxlp._rows.sparse import add_rows, take_rows
+
+__all__ = ["add_rows", "embedding", "embedding_bag", "take_rows"]

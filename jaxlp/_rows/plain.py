@@ -1,0 +1,137 @@
+"""What the kernels compute, in `jax.numpy`."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import max_dim
+
+from jaxlp._core.arithmetic import positions
+from jaxlp._core.types import F16, F32, Shape, Size, out_sharding, spec_of, sum_dtype
+from jaxlp._rows.types import Side, Sink, Source
+
+
+def _stack_index(slots: Array, stack_ndim: int) -> list[Array]:
+    return [positions(slots.shape, axis) + jnp.zeros_like(slots) for axis in range(stack_ndim)]
+
+
+def _is_padding(ids: Array, side: Side) -> Array:
+    return jnp.zeros_like(ids, bool) if side.padding_id is None else ids == side.padding_id
+
+
+def _read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array, Array]:
+    """The row of each slot, of which there are `ndim` axes, and whether it names one.
+
+    Padding reads zeros, and any other id outside the matrices reads `bad`.
+    """
+    matrices, ids, side = source
+    if ids is None:
+        rows = jnp.expand_dims(matrices, range(matrices.ndim - 1, ndim))
+        return rows.astype(dtype), jnp.ones((1,) * (ndim + 1), bool)
+    padding = _is_padding(ids, side)[..., None]
+    named = ((ids >= 0) & (ids < matrices.shape[-2]))[..., None] & ~padding
+    if 0 in matrices.shape[:-1]:  # JAX refuses to index an empty axis, even for no slots.
+        sizes = matrices.shape[:-1]
+        matrices = jnp.pad(matrices, [(0, int(size == 0)) for size in sizes] + [(0, 0)])
+    index = (*_stack_index(ids, matrices.ndim - 2), ids)
+    sharding = out_sharding(spec_of(ids), ids, matrices)
+    rows = matrices.at[index].get(mode="clip", out_sharding=sharding).astype(dtype)
+    return jnp.where(named, rows, jnp.where(padding, 0, jnp.array(bad, dtype))), named
+
+
+def gather(table: Array, ids: Array, side: Side, dtype: np.dtype, linear: bool) -> Array:
+    """With `linear`, padding and bad ids give zeros: that is the lookup's derivative."""
+    if not linear and side.padding_id is not None:  # Padding inside the table reads its row.
+        stored = (ids == side.padding_id) & (ids >= 0) & (ids < table.shape[-2])
+        ids = jnp.where(_is_padding(ids, side) & ~stored, -1, jnp.where(ids < 0, -2, ids))
+        side = Side(padding_id=-1)
+    rows, _ = _read(Source(table, ids, side), ids.ndim, dtype, bad=0 if linear else np.nan)
+    return rows
+
+
+def sum_rows(source: Source, sink: Sink, weights: Array | None, linear: bool) -> Array:
+    """With `linear`, a bad id in the source adds zeros. Otherwise it adds NaNs."""
+    slots = next(x for x in (source.ids, sink.ids, weights) if x is not None)
+    wide = sum_dtype(source.matrices.dtype, sink.dtype)
+    terms, named = _read(source, slots.ndim, wide, bad=0 if linear else np.nan)
+    factors = jnp.ones_like(slots, wide) if weights is None else weights.astype(wide)
+    terms *= jnp.where(named, factors[..., None], 1)
+    if sink.ids is None:
+        return terms.sum(range(len(sink.shape) - 1, slots.ndim)).astype(sink.dtype)
+    ids = jnp.where(_is_padding(sink.ids, sink.side), -1, sink.ids)
+    return scatter_sum(terms, ids, sink.shape).astype(sink.dtype)
+
+
+def scatter_sum(terms: Array, ids: Array, shape: Shape) -> Array:
+    """Matrices whose rows are the sums of the terms that name them. Other ids are dropped."""
+    *stack, rows, width = shape
+    if 0 in shape or ids.size == 0:
+        return jnp.zeros(shape, terms.dtype)
+    named = (ids >= 0) & (ids < rows)
+    # XLA adds one term after another, so the error of a long sum would grow with its length.
+    # Where there are many terms a row, they take turns among copies of it.
+    copies = max_dim(math.prod(ids.shape[len(stack) :]) // (8 * rows), 1)
+    turn = (positions(ids.shape, -1) + jnp.zeros_like(ids)) % copies if ids.ndim else ids * 0
+    index = (*_stack_index(ids, len(stack)), turn, jnp.where(named, ids, 0))
+    sharding = out_sharding(spec_of(terms)[: len(stack)], terms)
+    zeros = jnp.zeros((*stack, copies, rows, width), terms.dtype)
+    sums = zeros.at[index].add(jnp.where(named[..., None], terms, 0), out_sharding=sharding)
+    return sums.sum(-3)
+
+
+def dot_rows(left: Source, right: Source) -> Array:
+    ndim = next(ids.ndim for ids in (left.ids, right.ids) if ids is not None)
+    wide = sum_dtype(left.matrices.dtype, right.matrices.dtype)
+    left_rows, left_named = _read(left, ndim, wide, bad=0)
+    right_rows, right_named = _read(right, ndim, wide, bad=0)
+    return jnp.where(left_named & right_named, left_rows * right_rows, 0).sum(-1)
+
+
+def distinct(ids: Array, rows: Size) -> tuple[Array, Array]:
+    """Along the last axis: the distinct ids below `rows`, and the place of each id among them."""
+    if ids.ndim > 1:
+        return jax.vmap(functools.partial(distinct, rows=rows))(ids)
+    (length,) = ids.shape
+    keys = jnp.where((ids >= 0) & (ids < rows), ids, rows)
+    keys, order = jax.lax.sort_key_val(keys, positions(ids.shape, 0))
+    is_new = jnp.pad(keys, (1, 0), constant_values=-1)[:-1] != keys
+    places = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+    found = jnp.full_like(keys, rows).at[places].min(keys, indices_are_sorted=True)
+    places = jnp.where(keys < rows, places, length)
+    return found, jnp.zeros_like(keys).at[order].set(places, unique_indices=True)
+
+
+def add_rows(table: Array, ids: Array, updates: Array, seeds: Array | None) -> Array:
+    """`updates` is `[*slots, width]`, and `seeds` is `[*stack, 2]`."""
+    wide = sum_dtype(table.dtype, updates.dtype)
+    exact = table.astype(wide) + scatter_sum(updates.astype(wide), ids, table.shape)
+    if seeds is not None and table.dtype.itemsize == 2:
+        exact = _round_stochastically(exact.astype(F32), seeds, table.dtype)
+    return exact.astype(table.dtype)
+
+
+def _mix(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _round_stochastically(x: Array, seeds: Array, dtype: np.dtype) -> Array:
+    """Draws the same bits as cc/rows/math.h."""
+    row = (positions(x.shape, -2) + seeds[..., 0, None, None]).view(jnp.uint32)
+    column = (positions(x.shape, -1) + seeds[..., 1, None, None]).view(jnp.uint32)
+    noise = _mix(column * np.uint32(0x9E3779B9) + _mix(row))
+    dropped = np.uint32(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
+    smallest = np.float32(2**-14 if dtype == F16 else 0)
+    offset = jnp.where(abs(x) < smallest, smallest, np.float32(0))
+    bits = ((abs(x) + offset).view(jnp.uint32) + (noise & dropped)) & ~dropped
+    return jnp.where(jnp.isnan(x), x, jnp.copysign(bits.view(F32) - offset, x))
+
+
+_round_stochastically.defjvp(
+    lambda dtype, primals, tangents: (_round_stochastically(*primals, dtype), tangents[0])
+)

@@ -1,0 +1,142 @@
+"""What lookups, bags and row updates mean. These hold the whole table, and every slot's row."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp import _rows
+from jaxlp._core.arguments import Data, compiled, specifies
+from jaxlp._core.arithmetic import mean_of, positions
+from jaxlp._core.types import Size, out_sharding, resharded, spec_of, sum_dtype
+from jaxlp._rows import plain
+from jaxlp._rows.embedding_bag import check_bags
+from jaxlp._rows.lookup import Lookup, check_lookup, limit_norm, scale_tangent
+from jaxlp._rows.sparse import check_update
+
+
+@specifies(_rows.embedding)
+def embedding(table: Data, ids: Data, **keywords: Any) -> Array:
+    return _embedding(*check_lookup(table, ids, **keywords))
+
+
+@specifies(_rows.embedding_bag)
+def embedding_bag(
+    table: Data, ids: Data, offsets: Data | None, mode: str, weights: Data | None, **keywords: Any
+) -> Array:
+    table, ids, lookup = check_lookup(table, ids, **keywords)
+    offsets, weights = check_bags(ids, offsets, weights, mode)
+    return _embedding_bag(table, ids, offsets, weights, mode, lookup)
+
+
+@specifies(_rows.take_rows)
+def take_rows(table: Data, ids: Data, **keywords: Any) -> tuple[Array, Array, Array]:
+    return _take_rows(*check_lookup(table, ids, **keywords))
+
+
+@specifies(_rows.add_rows)
+def add_rows(table: Data, rows: Data, updates: Data, key: Array | None) -> Array:
+    return _add_rows(*check_update(table, rows, updates, key))
+
+
+_add_rows = compiled()(plain.add_rows)
+
+
+def _take(matrix: Array, ids: Array) -> Array:
+    """`matrix[ids]`, with zeros for ids outside it."""
+    inside = (ids >= 0) & (ids < matrix.shape[0])
+    if matrix.shape[0] == 0:
+        matrix = jnp.pad(matrix, [(0, 1), (0, 0)])
+    sharding = out_sharding(spec_of(ids), ids, matrix)
+    rows = matrix.at[jnp.where(inside, ids, 0)].get(out_sharding=sharding)
+    return jnp.where(inside[..., None], rows, 0)
+
+
+def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
+    """Unrounded. Slots that are not `counted` are constants, and never bad."""
+    vocabulary = lookup.vocabulary
+    wide = sum_dtype(table.dtype, lookup.dtype)
+    rows = _take(vocabulary.gathered(table.astype(wide), axis=0), ids)
+    rows = jnp.where(counted[..., None], rows, jax.lax.stop_gradient(rows))
+    if lookup.scale_grad_by_freq:
+        counts = plain.scatter_sum(counted[..., None].astype(wide), ids, (vocabulary.total, 1))
+        rows = scale_tangent(rows, 1 / jnp.maximum(_take(counts, ids), 1))
+    return rows if lookup.max_norm is None else limit_norm(rows, lookup.max_norm)
+
+
+@compiled("lookup")
+def _embedding(table: Array, ids: Array, lookup: Lookup) -> Array:
+    ids = lookup.agreed(ids)
+    kept = lookup.is_kept(ids)
+    bad = kept & ~lookup.vocabulary.contains(ids)
+    return jnp.where(bad[..., None], jnp.nan, _rows_of(table, ids, kept, lookup)).astype(
+        lookup.dtype
+    )
+
+
+@compiled("mode", "lookup")
+def _embedding_bag(
+    table: Array,
+    ids: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    mode: str,
+    lookup: Lookup,
+) -> Array:
+    vocabulary = lookup.vocabulary
+    wide = sum_dtype(table.dtype, lookup.dtype)
+    shape = ids.shape[:-1] if offsets is None else (offsets.size - 1,)
+    spec = spec_of(ids)[:-1]
+    if offsets is None:
+        offsets = jnp.arange(math.prod(shape) + 1) * ids.shape[-1]
+    ids = lookup.agreed(resharded(ids).ravel())
+    weights = jnp.ones(ids.size, wide) if weights is None else resharded(weights).ravel()
+    weights = vocabulary.agreed(weights.astype(wide), jnp.nan)
+    sound, bag_of = _bags(vocabulary.agreed(resharded(offsets), -1), ids.size)
+    bag_of = jnp.where(lookup.is_kept(ids), bag_of, -1)
+    kept = bag_of >= 0
+
+    def total(terms: Array) -> Array:
+        return plain.scatter_sum(terms, bag_of, (sound.size, terms.shape[-1]))
+
+    bad = (kept & ~vocabulary.contains(ids))[:, None]
+    rows = jnp.where(kept[:, None], _rows_of(table, ids, kept, lookup), 0)
+    weights = jnp.where(kept, weights, 0)[:, None]
+    if mode == "max":
+        rows = jnp.where(_is_first_max(jnp.where(bad, jnp.nan, rows), bag_of, sound.size), rows, 0)
+    pooled = total(jnp.where(bad, jnp.nan, weights * rows))
+    if mode == "mean":
+        pooled = mean_of(pooled, total(weights))
+    pooled = jnp.where(sound[:, None], pooled, jnp.nan).astype(lookup.dtype)
+    return resharded(pooled.reshape(*shape, table.shape[1]), spec)
+
+
+def _bags(offsets: Array, slots: Size) -> tuple[Array, Array]:
+    """Whether each bag's offsets are sound, and the sound bag of each slot or else -1."""
+    in_range = (offsets >= 0) & (offsets <= slots)
+    furthest = jax.lax.cummax(jnp.where(in_range, offsets, 0))
+    in_order = in_range & (offsets == furthest)
+    sound = in_order[:-1] & in_order[1:]
+    starts = jnp.zeros(slots + 1, jnp.int32).at[furthest].add(1)
+    passed = jnp.cumsum(starts)[:-1]  # How many offsets lie at or before each slot.
+    return sound, jnp.where(jnp.pad(sound, 1)[passed], passed - 1, -1)
+
+
+def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:
+    """A NaN counts as the largest."""
+    rows = jax.lax.stop_gradient(rows)
+    group = bag_of + 1
+    top = jax.ops.segment_max(rows, group, bags + 1)[group]
+    slot = jnp.where((rows == top) | jnp.isnan(rows), positions(rows.shape, 0), rows.shape[0])
+    return slot == jax.ops.segment_min(slot, group, bags + 1)[group]
+
+
+@compiled("lookup")
+def _take_rows(table: Array, ids: Array, lookup: Lookup) -> tuple[Array, Array, Array]:
+    flat = resharded(ids).ravel()
+    kept = lookup.is_kept(flat)
+    rows, places = plain.distinct(jnp.where(kept, flat, -1), table.shape[0])
+    values = _take(table.astype(sum_dtype(table.dtype, lookup.dtype)), rows).astype(lookup.dtype)
+    return rows, values, resharded(jnp.where(kept, places, -1).reshape(ids.shape), spec_of(ids))

@@ -1,0 +1,231 @@
+"""Gathers, sums and inner products of the rows that slots name. See types.py for the shapes.
+
+`SumRows` and `DotRows` are the three ways to differentiate one trilinear form,
+
+    sum over slots i of  weights[i] * <left[left_ids[i]], right[right_ids[i]]>
+
+so their derivatives of every order are again these two. `Gather` is a sum with one slot a row.
+
+Both may take `rates`, a factor on each slot's derivative in the first matrices. It changes no value.
+"""
+
+import dataclasses
+
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.partitioning import ShardedOperation
+from jaxlp._core.signature import Result, Shard, Signature, token_axes
+from jaxlp._core.types import Arrays, Size, Spec, Types, omit, pick, sum_dtype
+from jaxlp._rows import kernels
+from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
+from jaxlp._rows.types import Side, Sink, Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather(ShardedOperation):
+    """From `table` and `ids` to `rows`. With `linear`, padding and bad ids give zeros."""
+
+    side: Side
+    dtype: np.dtype
+    linear: bool = False
+
+    def signature(self, x: Types) -> Signature:
+        slots = slot_axes(x["ids"].shape)
+        operands = {"table": matrix_axes(x["table"].shape, "rows"), "ids": slots}
+        return Signature(operands, {"rows": Result((*slots, "width"), self.dtype)})
+
+    def run(self, shard: Shard, x: Arrays) -> Arrays:
+        ids, side = on_shard(shard, "rows", x["ids"], self.side, read_padding=not self.linear)
+        assert ids is not None
+        rows = kernels.gather(shard, x["table"], ids, side, self.dtype, self.linear)
+        return {"rows": shard.sum(rows, ["rows"])}  # Exact in any dtype: one term is not zero.
+
+    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+        return self(**x), dataclasses.replace(self, linear=True)(**x | dx)
+
+    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        source = Source(cotangents["rows"], None)
+        return {"table": _sum_into(linear["table"], known["ids"], self.side, source)}
+
+    def batch(self, batch: Batch) -> Mapped:
+        x, axis = as_more_slots(batch, {"table": batch.ndim("table") - 2})
+        return Mapped(self(**x), axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class SumRows(ShardedOperation):
+    """Each row of `sums` adds up the rows of `source`, times `weights`, of the slots that name it.
+
+    It takes at least one of `source_ids` and `sink_ids`.
+
+    Attributes:
+      stack_ndim: of the result.
+      rows: of each of its matrices, or None if it has no ids.
+      linear: a bad id in the source adds zeros, and not NaNs.
+      spec: shards the result's rows and columns on Explicit mesh axes.
+    """
+
+    source_side: Side
+    sink_side: Side
+    stack_ndim: int
+    rows: Size | None
+    dtype: np.dtype
+    linear: bool = False
+    spec: Spec = (None, None)
+
+    def signature(self, x: Types) -> Signature:
+        per_slot = omit(x, ["source"])
+        slots = next(iter(per_slot.values())).shape
+        source = matrix_axes(x["source"].shape, "source_rows" if "source_ids" in x else None)
+        rows = {} if self.rows is None else {"sink_rows": self.rows}
+        shape = (*slots[: self.stack_ndim], *rows.values(), x["source"].shape[-1])
+        sink = matrix_axes(shape, "sink_rows" if rows else None)
+        return Signature(
+            {"source": source, **dict.fromkeys(sorted(per_slot), slot_axes(slots))},
+            {"sums": Result(sink, self.dtype)},
+            new_sizes=rows,
+            hints=dict(zip(sink[self.stack_ndim :], self.spec, strict=False)),
+        )
+
+    def run(self, shard: Shard, x: Arrays) -> Arrays:
+        slots = token_axes(x.get("source_ids", x.get("sink_ids", x["source"])).ndim)
+        summed = ["source_rows", *slots[self.stack_ndim :]]
+        # Parts of bags cross devices in f32, and parts of a table's gradient in its own dtype.
+        pools = self.rows is None or self.sink_side.ascending
+        dtype = sum_dtype(self.dtype) if pools and shard.mesh_axes(summed) else self.dtype
+        rows = () if self.rows is None else ("sink_rows",)
+        shape = shard.shape((*slots[: self.stack_ndim], *rows, "width"))
+        source = on_shard(shard, "source_rows", x.get("source_ids"), self.source_side)
+        sink = on_shard(shard, "sink_rows", x.get("sink_ids"), self.sink_side)
+        sums = kernels.sum_rows(
+            shard,
+            Source(x["source"], *source),
+            Sink(shape, dtype, *sink),
+            x.get("weights"),
+            self.linear,
+        )
+        return {"sums": shard.sum(sums, summed).astype(self.dtype)}
+
+    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+        terms = []
+        if "source" in dx:
+            weights = _product(x.get("weights"), x.get("rates"))
+            terms.append({**x, "source": dx["source"], "weights": weights, "rates": None})
+        if "weights" in dx:
+            terms.append({**x, "weights": dx["weights"]})
+        if not terms:
+            return self(**x), {}
+        # Two terms are added before they are rounded.
+        dtype = sum_dtype(self.dtype) if len(terms) == 2 else self.dtype
+        tangent = dataclasses.replace(self, dtype=dtype, linear=True)
+        first, *rest = (tangent(**operands)["sums"] for operands in terms)
+        return self(**x), {"sums": sum(rest, first).astype(self.dtype)}
+
+    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        source_ids = known.get("source_ids")
+        sink = Source(cotangents["sums"], known.get("sink_ids"), self.sink_side)
+        if "source" in linear:
+            weights = known.get("weights")
+            return {
+                "source": _sum_into(linear["source"], source_ids, self.source_side, sink, weights)
+            }
+        dots = DotRows(self.source_side, self.sink_side)(
+            left=known["source"],
+            right=sink.matrices,
+            left_ids=source_ids,
+            right_ids=sink.ids,
+            rates=known.get("rates"),
+        )
+        return {"weights": dots["dots"]}
+
+    def batch(self, batch: Batch) -> Mapped:
+        stacks = {"source": _stack_ndim(batch, "source"), "sums": self.stack_ndim}
+        x, axis = as_more_slots(batch, stacks)
+        return Mapped(dataclasses.replace(self, stack_ndim=self.stack_ndim + 1)(**x), axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class DotRows(ShardedOperation):
+    """`dots` holds the inner product of each slot's rows of `left` and `right`, or 0 without one.
+
+    It takes at least one of `left_ids` and `right_ids`.
+    """
+
+    left_side: Side
+    right_side: Side
+
+    def signature(self, x: Types) -> Signature:
+        per_slot = omit(x, ["left", "right"])
+        slots = slot_axes(next(iter(per_slot.values())).shape)
+        matrices = {
+            name: matrix_axes(x[name].shape, f"{name}_rows" if f"{name}_ids" in x else None)
+            for name in ("left", "right")
+        }
+        dtype = sum_dtype(x["left"].dtype, x["right"].dtype)
+        operands = matrices | dict.fromkeys(sorted(per_slot), slots)
+        return Signature(operands, {"dots": Result(slots, dtype)})
+
+    def run(self, shard: Shard, x: Arrays) -> Arrays:
+        def source(name: str, side: Side) -> Source:
+            matrices = shard.unpad(x[name], ("width",), 0)
+            return Source(matrices, *on_shard(shard, f"{name}_rows", x.get(f"{name}_ids"), side))
+
+        left = source("left", self.left_side)
+        right = source("right", self.right_side)
+        dots = kernels.dot_rows(shard, left, right)
+        return {"dots": shard.sum(dots, ["left_rows", "right_rows", "width"])}
+
+    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+        terms = []
+        if "left" in dx:
+            dots = self(**omit(x, ["rates"]) | pick(dx, ["left"]))["dots"]
+            terms.append(dots * x["rates"] if "rates" in x else dots)
+        if "right" in dx:
+            terms.append(self(**x | pick(dx, ["right"]))["dots"])
+        return self(**x), {"dots": sum(terms[1:], terms[0])} if terms else {}
+
+    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        sides = {"left": self.left_side, "right": self.right_side}
+        own, other = ("left", "right") if "left" in linear else ("right", "left")
+        source = Source(known[other], known.get(f"{other}_ids"), sides[other])
+        rates = known.get("rates") if other == "left" else None
+        ids = known.get(f"{own}_ids")
+        return {own: _sum_into(linear[own], ids, sides[own], source, cotangents["dots"], rates)}
+
+    def batch(self, batch: Batch) -> Mapped:
+        x, axis = as_more_slots(
+            batch, {name: _stack_ndim(batch, name) for name in ("left", "right")}
+        )
+        return Mapped(self(**x), axis)
+
+
+def _sum_into(
+    primal: ShapedArray,
+    ids: Array | None,
+    side: Side,
+    source: Source,
+    weights: Array | None = None,
+    rates: Array | None = None,
+) -> Array:
+    """The cotangent of the matrices `primal`, whose rows `ids` named."""
+    stack_ndim = primal.ndim - (1 if ids is None else 2)
+    rows = None if ids is None else primal.shape[-2]
+    spec = tuple(primal.sharding.spec)[stack_ndim:]
+    operation = SumRows(source.side, side, stack_ndim, rows, primal.dtype, linear=True, spec=spec)
+    found = operation(
+        source=source.matrices, source_ids=source.ids, sink_ids=ids, weights=weights, rates=rates
+    )
+    return found["sums"]
+
+
+def _stack_ndim(batch: Batch, name: str) -> int:
+    return batch.ndim(name) - (2 if f"{name}_ids" in batch.operands else 1)
+
+
+def _product(left: Array | None, right: Array | None) -> Array | None:
+    if left is None or right is None:
+        return right if left is None else left
+    return left * right
