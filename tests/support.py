@@ -1,5 +1,6 @@
 """What the test files share."""
 
+import contextlib
 import functools
 import os
 import pathlib
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
+from jaxlp import _cpu
 from jaxlp.testing import assert_accurate
 from tests.allowances import ALLOWANCES
 
@@ -21,14 +23,9 @@ DTYPES = (BF16, F16, F32)
 # The tests that each back end has to pass.
 KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/operations/handlers_test.py")
 
-
-# Each leaves a scalar function of one array as it is.
-WRAPPERS = {
-    "checkpoint": jax.checkpoint,
-    "cond": lambda f: lambda x: jax.lax.cond(x.sum() < 1e9, f, lambda _: 0.0, x),
-    "scan": lambda f: lambda x: jax.lax.map(f, jnp.stack([x, x])).mean(),
-    "closure": lambda f: lambda x: jax.lax.fori_loop(0, 2, lambda _, s: s + f(x) / 2, 0.0),
-}
+# Where there is no such kernel, XLA multiplies.
+_ON_CPU = jax.default_backend() == "cpu"
+PRODUCT_KERNELS = {"head_product"} if _ON_CPU and "jaxlp_head_product" in _cpu.handlers else set()
 
 
 def kernels_in(program):
@@ -46,6 +43,18 @@ def run(*command, **environment):
         "timeout": 1800,
     }
     return subprocess.run([*map(str, command)], cwd=ROOT, env=environment, **options)
+
+
+@contextlib.contextmanager
+def configured(**settings):
+    before = {name: jax.config.values[f"jax_{name}"] for name in settings}
+    try:
+        for name, value in settings.items():
+            jax.config.update(f"jax_{name}", value)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(f"jax_{name}", value)
 
 
 def with_dtypes(*cases):
@@ -77,16 +86,6 @@ class TestCase(parameterized.TestCase):
     def uphill(self, gradient, dtype=F32):
         """A random tangent whose inner product with `gradient` does not cancel to nothing."""
         return self.normal(np.shape(gradient), dtype, mean=3 * np.sign(gradient))
-
-    def batch(self, draw, mapped):
-        """Three draws of arguments that differ in `mapped`, then axes and arguments for `vmap`."""
-        shared = draw()
-        examples = [
-            [x if i in mapped else shared[i] for i, x in enumerate(draw())] for _ in range(3)
-        ]
-        columns = enumerate(zip(*examples, strict=True))
-        stacked = [np.stack(column, -1) if i in mapped else column[0] for i, column in columns]
-        return examples, [-1 if i in mapped else None for i in range(len(shared))], stacked
 
     def run_kernels(self, kernels, function, *arguments):
         """Runs `function` under jit, and asserts that its program calls exactly these kernels."""

@@ -125,15 +125,14 @@ class _Plan:
             rows = pick(arrays, self.per_token)
             return arrays | {n: a.reshape(count, *a.shape[len(shape) :]) for n, a in rows.items()}
 
-        summed = omit(totals, self.per_token)
         if self.size == count:
-            results = self._step(flat(x), summed)
+            results = self._step(flat(x), flat(totals))
         else:
-            start = flat(self._zeros(x, self.body.results)) | summed
+            start = flat(self._zeros(x, self.body.results)) | omit(totals, self.per_token)
             results = self._over_chunks(flat(x), start)
+            results = added(results, flat(pick(totals, self.per_token)))
         rows = pick(results, self.per_token)
-        shaped = {name: array.reshape((*shape, *array.shape[1:])) for name, array in rows.items()}
-        return results | added(shaped, pick(totals, self.per_token))
+        return results | {n: array.reshape((*shape, *array.shape[1:])) for n, array in rows.items()}
 
     def _over_chunks(self, x: Arrays, start: Arrays) -> Arrays:
         (count,) = x[KEPT].shape

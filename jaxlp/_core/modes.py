@@ -6,7 +6,8 @@ JAX splits it into what is known now and what is linear in the tangents, this is
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,88 +19,117 @@ from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.operation import Function, Operation, by_name
 from jaxlp._core.types import Arrays, Marker, Types, is_float, omit, pick
 
-_TANGENTS = Marker("d:")
+Pair = tuple[Arrays, Arrays]  # Results, and the tangents of the floats among them.
 
 
 class TwoModes(Operation):
-    """An operation with three ways to get its results and the tangents of the floats among them."""
+    """An operation with three ways to get the same results and tangents."""
 
-    def separately(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+    def separately(self, x: Arrays, dx: Arrays) -> Pair:
         """With results that no tangent reaches. Any transformation can take this apart."""
         raise NotImplementedError
 
-    def forward(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        """In one pass. This is only ever compiled, so it needs no rules."""
+    def forward(self, x: Arrays, dx: Arrays) -> Pair:
+        """In one pass."""
         return self.separately(x, dx)
 
-    def reverse(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+    def reverse(self, x: Arrays, dx: Arrays) -> Pair:
         """Like `separately`, but the results' pass leaves the transpose little to do."""
         return self.separately(x, dx)
 
-    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        return _TANGENTS.parted(Dual(self)(**_TANGENTS.joined(x, dx)))
+    def jvp(self, x: Arrays, dx: Arrays) -> Pair:
+        dual = Dual(self)
+        return dual.marker.parted(dual(**dual.marker.joined(x, dx)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Dual(Operation):
+class Dual(TwoModes):
     """An operation's results and their tangents. Without tangents, it is that operation."""
 
     operation: TwoModes
 
+    @property
+    def order(self) -> int:
+        return 1 + (self.operation.order if isinstance(self.operation, Dual) else 0)
+
+    @property
+    def marker(self) -> Marker:
+        return Marker(f"t{self.order}:")
+
     def result_types(self, types: Types) -> Types:
-        x, dx = _TANGENTS.parted(types)
+        x, dx = self.marker.parted(types)
         y = self.operation.result_types(x)
-        return _TANGENTS.joined(y, {name: t for name, t in y.items() if dx and is_float(t.dtype)})
+        return self.marker.joined(y, {n: t for n, t in y.items() if dx and is_float(t.dtype)})
+
+    def by(self, way: Callable[[Arrays, Arrays], Pair], operands: Arrays) -> Arrays:
+        """This operation's results, in one of the three ways of its `operation`."""
+        x, dx = self.marker.parted(operands)
+        found = self.marker.joined(*way(x, dx)) if dx else self.operation(**x)
+        return pick(found, self.result_types(jax.tree.map(jax.typeof, operands)))
 
     def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
-        def forward(operands: Arrays) -> Arrays:
-            x, dx = _TANGENTS.parted(operands)
-            return _TANGENTS.joined(*self.operation.forward(x, dx)) if dx else self.operation(**x)
+        return functools.partial(self.by, self.operation.forward)
 
-        return forward
+    def separately(self, x: Arrays, dx: Arrays) -> Pair:
+        return _jvp(functools.partial(self.by, self.operation.separately), x, dx)
 
-    def _separately(self, operands: Arrays) -> Arrays:
-        x, dx = _TANGENTS.parted(operands)
-        return _TANGENTS.joined(*self.operation.separately(x, dx)) if dx else self.operation(**x)
-
-    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        y, dy = jax.jvp(lambda moved: self._separately(x | moved), (pick(x, dx),), (dx,))
-        return y, {name: dy[name] for name in y if is_float(y[name].dtype)}
+    def forward(self, x: Arrays, dx: Arrays) -> Pair:
+        return _jvp(functools.partial(self.by, self.operation.forward), x, dx)
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        def push(tangents: Arrays) -> Arrays:
+            return pick(self.by(self.operation.separately, known | tangents), cotangents)
+
         zeros = {name: ad.zeros_like_aval(type_) for name, type_ in linear.items()}
-        pull = jax.linear_transpose(
-            lambda dx: pick(self._separately(known | dx), cotangents), zeros
-        )
-        return pull(cotangents)[0]
+        (gradients,) = jax.linear_transpose(push, zeros)(cotangents)
+        return gradients
 
     def batch(self, batch: Batch) -> Mapped:
-        x_axes, dx_axes = _TANGENTS.parted(batch.axes)
-        if not dx_axes.keys() <= x_axes.keys():  # As in `jacfwd`.
-            return self._batch_separately(batch, only_tangents=not x_axes)
-        x, dx = _TANGENTS.parted(batch.operands)
-        unmapped = omit(x, x_axes)
-        x, dx = _TANGENTS.parted(batch.along(0, shared=_TANGENTS.joined(unmapped, unmapped)))
-        mapped = jax.vmap(
-            lambda x: self.operation(**x), ({n: 0 if n in x_axes else None for n in x},)
-        )
-        y, dy = jax.jvp(lambda moved: mapped(x | moved), (pick(x, dx),), (dx,))
-        return Mapped(_TANGENTS.joined(y, dy))
+        x_axes, dx_axes = self.marker.parted(batch.axes)
+        if self.order > 1 or not dx_axes.keys() <= x_axes.keys():
+            return self._batch_separately(batch)
+        # Each tangent can be mapped just as its primal is, so `jvp` and `vmap` may change places.
+        x, _ = self.marker.parted(batch.operands)
+        shared = omit(x, x_axes)
+        x, dx = self.marker.parted(batch.along(0, self.marker.joined(shared, shared)))
+        in_axes = {name: None if name in shared else 0 for name in x}
+        mapped = jax.vmap(lambda x: self.operation(**x), (in_axes,))
+        return Mapped(self.marker.joined(*_jvp(mapped, x, dx)))
 
-    def _batch_separately(self, batch: Batch, only_tangents: bool) -> Mapped:
+    def _batch_separately(self, batch: Batch) -> Mapped:
+        """`jacfwd` needs the results that no mapped tangent reaches to stay unmapped."""
+
+        def markers(name: str) -> set[str]:
+            return set(name.split(":")[:-1])
+
+        def is_mapped(result: str) -> bool:
+            return any(markers(operand) <= markers(result) for operand in batch.axes)
+
+        def run(operands: Arrays) -> Pair:
+            found = self.by(self.operation.separately, operands)
+            mapped = pick(found, filter(is_mapped, found))
+            return mapped, omit(found, mapped)
+
         in_axes = {name: batch.axes.get(name) for name in batch.operands}
-        out_axes = (None if only_tangents else 0, 0)
-        mapped = jax.vmap(lambda x: _TANGENTS.parted(self._separately(x)), (in_axes,), out_axes)
-        y, dy = mapped(batch.operands)
-        return Mapped(_TANGENTS.joined(y, dy), unmapped=y if only_tangents else ())
+        mapped, unmapped = jax.vmap(run, (in_axes,), out_axes=(0, None))(batch.operands)
+        return Mapped(mapped | unmapped, unmapped=unmapped)
+
+
+def _jvp(function: Function, x: Arrays, dx: Arrays) -> Pair:
+    y, dy = jax.jvp(lambda moved: function(x | moved), (pick(x, dx),), (dx,))
+    return y, {name: dy[name] for name in y if is_float(y[name].dtype)}
 
 
 def _split(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
-    x, dx = _TANGENTS.parted(by_name(params["operands"], tracers))
-    if not all(t.is_known() for t in x.values()) or all(t.is_known() for t in dx.values()):
+    dual: Dual = params["operation"]
+    operands = by_name(params["operands"], tracers)
+    known = {name: tracer.is_known() for name, tracer in operands.items()}
+    x_known, _ = dual.marker.parted(known)
+    if all(known.values()) or (dual.order == 1 and not all(x_known.values())):
         return trace.default_process_primitive(Dual.primitive, tracers, params)
+    way = dual.operation.reverse if all(x_known.values()) else dual.operation.separately
     with set_current_trace(trace):
-        found = _TANGENTS.joined(*params["operation"].operation.reverse(x, dx))
+        found = dual.by(way, operands)
     return [found[name] for name in params["results"]]
 
 
@@ -107,17 +137,19 @@ def _split_under_checkpoint(
     _saveable: object, unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
     """The results are computed now, and everything again later, when `_split` sees it."""
+    marker = eqn.params["operation"].marker
+    operands = eqn.params["operands"]
+    results = eqn.params["results"]
     pairs = zip(eqn.invars, staged, strict=True)
     residuals = [v for v, is_staged in pairs if not is_staged and isinstance(v, Var)]
-    results = eqn.params["results"]
     everything = [True] * len(results)
-    x_unknown, _ = _TANGENTS.parted(by_name(eqn.params["operands"], unknown))
+    x_unknown, _ = marker.parted(by_name(operands, unknown))
     if any(x_unknown.values()):
         return None, eqn, everything, everything, residuals
     if not any(unknown):
         return eqn, eqn, [False] * len(results), everything, residuals
-    x, _ = _TANGENTS.parted(by_name(eqn.params["operands"], eqn.invars))
-    y, _ = _TANGENTS.parted(by_name(results, eqn.outvars))
+    x, _ = marker.parted(by_name(operands, eqn.invars))
+    y, _ = marker.parted(by_name(results, eqn.outvars))
     params = eqn.params | {"operands": tuple(x), "results": tuple(y)}
     known = eqn.replace(invars=list(x.values()), outvars=list(y.values()), params=params)
     return known, eqn, [name not in y for name in results], everything, residuals

@@ -97,12 +97,12 @@ def _kernels_for(platform: str | None, ctx: mlir.LoweringRuleContext) -> ModuleT
         return backends.cpu if platform == "cpu" else None
     rebuild = "To build them, run this in its source folder: " + backends.REBUILD_WITH_CUDA
     if backends.cuda is None:
-        _warn(f"on this GPU, since it was built without them. {rebuild}")
+        warn_once(f"on this GPU, since it was built without them. {rebuild}")
         return None
     backend = ctx.module_context.backend
     for device in backend.devices() if backend and backend.platform == "gpu" else ():
         if not backends.has_code_for(backends.cuda.variant, device.compute_capability):
-            _warn(
+            warn_once(
                 f"on a card of compute capability {device.compute_capability}, since they were "
                 f"built for {backends.cuda.variant}"
             )
@@ -111,7 +111,7 @@ def _kernels_for(platform: str | None, ctx: mlir.LoweringRuleContext) -> ModuleT
 
 
 @functools.cache
-def _warn(where: str) -> None:
+def warn_once(where: str) -> None:
     message = f"jaxlp runs slower jax.numpy code. It cannot run its kernels {where}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -142,7 +142,7 @@ def _choose_route(call: _Call, context: Any) -> Callable[[_Call, Arrays], Arrays
     else:
         return _auto
     if call.whole.kernels:
-        _warn(obstacle)
+        warn_once(obstacle)
     return _left_to_xla
 
 

@@ -103,9 +103,8 @@ def _product(
     scratch = backends.cpu.product_scratch_bytes(sizes[TOKENS], sizes["depth"], sizes[VOCABULARY])
     rounding = np.int64(projection.dtype == BF16)
     if rounding and projection.head_dtype == BF16 and "head" in x:
-        x = x | {
-            "head": x["head"].astype(BF16)
-        }  # XLA cancels this against a derivative's widening.
+        # XLA cancels this against the widening that a higher derivative has done.
+        x = x | {"head": x["head"].astype(BF16)}
     shape = tuple(sizes[axis] for axis in projection.axes[result])
     found = call(
         product.target,

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import magnitude
-from jaxlp._core.body import KEPT, Chunk, Vjp, origin
+from jaxlp._core.body import KEPT, Chunk, Vjp, added, origin
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.split import Split
@@ -130,7 +130,7 @@ class Products:
                 )
         if "bias" in totals:
             d_bias = d_logits.sum(0, self.wide) * (1 if scale is None else scale)
-            found["bias"] = d_bias if totals["bias"] is None else totals["bias"] + d_bias
+            found |= added({"bias": d_bias}, pick(totals, ["bias"]))
         return found
 
     def gradients_in_units(
@@ -141,7 +141,8 @@ class Products:
         found = {}
         if "hidden" in totals:
             factors = pick(x, ["head", KEPT])
-            found["hidden"] = units * self._product("hidden", self.wide, logits=d_logits, **factors)
+            d_hidden = units * self._product("hidden", self.wide, logits=d_logits, **factors)
+            found |= added({"hidden": d_hidden}, pick(totals, ["hidden"]))
         if "head" in totals:
             # The sum runs over the tokens, so their units move to the other factor.
             hidden = units * jnp.where(x[KEPT][:, None], x["hidden"], 0).astype(self.wide)

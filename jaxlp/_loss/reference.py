@@ -60,11 +60,11 @@ def _cross_entropy(logits: Array, targets: Targets, options: Options) -> Loss:
     columns = jnp.zeros_like(x, jnp.int32) + positions(x.shape, -1)
     x = jnp.where(tokens.kept[..., None], x, 0)
     x = jnp.where(columns < classes.total, x, -jnp.inf)
-    surprise, lse, argmax = _log_softmax(x, columns, options.rows)
+    at_label = columns == labels[..., None]
+    surprise, lse, argmax = _log_softmax(x, columns, at_label, options.rows)
 
     c = jnp.ones(classes.total, dtype) if class_weights is None else class_weights
     c = jax.lax.broadcast_to_rank(jnp.pad(c, (0, x.shape[-1] - classes.total)), x.ndim)
-    at_label = columns == labels[..., None]
     bad = labels == NO_LABEL
     c_label = jnp.where(bad, 1, jnp.where(at_label, c, 0).sum(-1))
     # A bad label has no term of its own. Its NaN reaches the whole row's gradient through `lse`.
@@ -91,9 +91,14 @@ def _cross_entropy(logits: Array, targets: Targets, options: Options) -> Loss:
     return loss, Aux(nll, jnp.where(tokens.kept, lse, 0), argmax)
 
 
-def _log_softmax(x: Array, columns: Array, options: RowOptions) -> tuple[Array, Array, Array]:
-    """`lse - z`, `lse` and the argmax. All are measured from the largest logit, whose own term in
-    the sum is then exactly 1, so that a loss near zero keeps its digits."""
+def _log_softmax(
+    x: Array, columns: Array, at_label: Array, options: RowOptions
+) -> tuple[Array, Array, Array]:
+    """`lse - z`, `lse` and the argmax.
+
+    They are measured from the largest logit, whose own term in the sum is then exactly 1, so that
+    a loss near zero keeps its digits. Where that logit is the label's, so do the derivatives.
+    """
     masked = x == -jnp.inf
     x = jnp.where(masked, 0, x)
     scale = options.scale
@@ -103,9 +108,11 @@ def _log_softmax(x: Array, columns: Array, options: RowOptions) -> tuple[Array, 
     argmax = jax.lax.argmax(jnp.where(masked, -jnp.inf, scale * x), x.ndim - 1, jnp.int32)
     on_top = (columns == argmax[..., None]) & ~masked
     top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
+    right = on_top & at_label
+    top = jnp.where(right.any(-1, keepdims=True), top, jax.lax.stop_gradient(top))
 
-    below = jnp.where(on_top, 0, jnp.where(masked, -jnp.inf, scale * (x - top)))
-    log_sum = jnp.log1p(jnp.where(on_top, 0, jnp.exp(below)).sum(-1, keepdims=True))
+    below = jnp.where(right, 0, jnp.where(masked, -jnp.inf, scale * (x - top)))
+    log_sum = jnp.log1p((jnp.exp(below) - on_top.astype(x.dtype)).sum(-1, keepdims=True))
     has_distribution = jnp.isfinite(scale * top) & on_top.any(-1, keepdims=True)
     log_sum = log_sum * jnp.where(has_distribution, 1, jnp.array(jnp.nan, x.dtype))
     return log_sum - below, (log_sum + scale * top)[..., 0], argmax

@@ -6,7 +6,7 @@
 
 so their derivatives of every order are again these two. `Gather` is a sum with one slot a row.
 
-Both may take `rates`, a factor on each slot's derivative in the first matrices. It changes no value.
+Both may take `rates`, which scale each slot's derivative in the first matrices but no value.
 """
 
 import dataclasses

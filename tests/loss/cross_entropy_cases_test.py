@@ -121,6 +121,47 @@ class CrossEntropyCasesTest(support.TestCase):
         )
         self.assert_same(*pull(jnp.array([0.0, 1, -2])), [[0, 0], [-0.5, 0.5], [1, -1]])
 
+    def test_hessian_of_large_scaled_logits(self, api):
+        exact = 0.09 * (np.eye(3) / 3 - 1 / 9)
+        for size in (-1e9, 1e9, 3e38):
+            hessian = jax.jit(jax.hessian(lambda x: api.cross_entropy(x, 0, logit_scale=0.3)))
+            self.assert_close(hessian(jnp.full(3, size)), exact)
+
+    def test_hessian_product_in_bf16(self, api):
+        logits, tangent = self.normal((2, 3, 500), BF16)
+        labels = self.integers(3, 500)
+        gradient = jax.grad(lambda x: api.cross_entropy(x, labels))
+        exact = oracle.directional(
+            lambda x: oracle.CrossEntropy(x, labels).gradient(), logits, tangent
+        )
+        self.assert_close(jax.jvp(gradient, (logits,), (tangent,))[1], exact, dtype=BF16)
+
+    def test_masked_class_of_weight_zero_adds_nothing(self, api):
+        options = {"label_smoothing": 0.1, "class_weights": [0.0, 1, 1]}
+        for label in (0, 1):
+            exact = oracle.CrossEntropy([-1e4, 0, 1], label, reduction="sum", **options)
+            found = self.derivatives(
+                api, [-INF, 0, 1], label, [1, 1, 0], reduction="sum", **options
+            )
+            jax.tree.map(
+                self.assert_close, found, (exact.loss, exact.gradient()[1], exact.gradient())
+            )
+
+    def test_cap_at_the_top_of_the_range_changes_nothing(self, api):
+        exact = oracle.CrossEntropy([1.0, 3.0], 0)
+        loss, _, gradient = self.derivatives(api, [1, 3], 0, softcap=3e38)
+        self.assert_close(loss, exact.loss)
+        self.assert_close(gradient, exact.gradient())
+
+    def test_mean_does_not_depend_on_the_size_of_the_weights(self, api):
+        logits, labels = np.array([[0, 1], [0, 0]], F32), [0, 0]
+        losses = oracle.CrossEntropy(logits, labels, reduction="none").loss
+        for size in (1e-30, 1e30):
+            step = jax.value_and_grad(lambda w: api.cross_entropy(logits, labels, weights=w))
+            value, gradient = step(jnp.full(2, size))
+            self.assert_close(value, losses.mean())
+            self.assert_close(gradient, (losses - losses.mean()) / 2 / size)
+
     def test_hessian_product_at_a_tie(self, api):
         step = jax.value_and_grad(lambda x: api.cross_entropy(x, 0))
         _, (tangent, product) = jax.jvp(step, (jnp.zeros(2),), (jnp.array([1.0, 0]),))

@@ -37,7 +37,18 @@ class LinearTestCase(support.TestCase):
 
 
 class LinearCrossEntropyTest(LinearTestCase):
-    def check(self, hidden, head, bias, labels, api=jaxlp, layout="vd", chunk_size=None, **options):
+    def check(
+        self,
+        hidden,
+        head,
+        bias,
+        labels,
+        api=jaxlp,
+        layout="vd",
+        chunk_size=None,
+        fused=None,
+        **options,
+    ):
         exact, dtype = (
             oracle.LinearCrossEntropy(hidden, head, bias, labels, **options),
             hidden.dtype,
@@ -68,13 +79,16 @@ class LinearCrossEntropyTest(LinearTestCase):
             value, d_value, aux = jax.jvp(loss, point, tangents, has_aux=True)
             return value, aux, d_value, jax.vjp(loss, *point, has_aux=True)[1](cotangent)
 
-        kernels = {"cross_entropy_statistics", "cross_entropy_gradient"}
-        if FUSED and dtype == BF16 and hidden.shape[-1] % 2 == 0:
-            kernels = {"linear_forward", "linear_backward"}
-        kernels |= {"cross_entropy_tangent"} if np.ndim(cotangent) else {"dot_rows", "sum_rows"}
-        value, aux, d_value, actual = self.run_kernels(
-            kernels if api is jaxlp else (), derivatives, point, tangents, cotangent, labels
-        )
+        lowered = jax.jit(derivatives).lower(point, tangents, cotangent, labels)
+        kernels = support.kernels_in(lowered.as_text())
+        if api is not jaxlp or labels.size == 0:
+            self.assertEmpty(kernels)
+        else:
+            self.assertContainsSubset({"cross_entropy_tangent", *support.PRODUCT_KERNELS}, kernels)
+            self.assertTrue(kernels & {"cross_entropy_gradient", "linear_backward"})
+        if fused is not None:
+            self.assertEqual("linear_backward" in kernels, fused and FUSED)
+        value, aux, d_value, actual = lowered.compile()(point, tangents, cotangent, labels)
         self.assert_close(value, exact.loss, dtype=F32)
         self.assert_close(aux.lse, exact.lse)
         self.assert_same(aux.argmax, exact.argmax)
@@ -87,12 +101,21 @@ class LinearCrossEntropyTest(LinearTestCase):
         dtypes=[(BF16, BF16), (BF16, F32), (F16, F32), (F32, BF16)], layout=["vd", "dv"]
     )
     def test_dtypes_and_layouts(self, dtypes, layout):
-        self.check(*self.problem((3, 15), 40, 203, *dtypes), layout=layout, chunk_size=16)
+        self.check(*self.problem((3, 45), 40, 203, *dtypes), layout=layout, chunk_size=48)
+
+    @parameterized.product(
+        dtypes=[(BF16, BF16), (BF16, F32), (F16, F32)], sizes=[(20, 40, 203), (300, 40, 10)]
+    )
+    def test_few_tokens_or_few_classes(self, dtypes, sizes):
+        tokens, depth, width = sizes
+        *point, labels = self.problem((tokens,), depth, width, *dtypes)
+        labels[::3] = -100
+        self.check(*point, labels, chunk_size=8 if dtypes[0] == dtypes[1] else None)
 
     @parameterized.product(
         sizes=[
             (1, 2, 2),
-            (7, 63, 191),  # An odd depth goes to XLA.
+            (7, 63, 191),  # They leave out an odd depth.
             (193, 66, 193),  # One more than a group of tokens, a panel and a block.
             (9, 1026, 70),  # Two passes over the depth.
             (1027, 30, 70),  # Two passes over the tokens.
@@ -101,7 +124,10 @@ class LinearCrossEntropyTest(LinearTestCase):
         layout=["vd", "dv"],
     )
     def test_past_each_blocking_threshold(self, sizes, layout):
-        self.check(*self.problem(sizes[:1], *sizes[1:], BF16), layout=layout)
+        """Of the fused kernels, which take per-token losses in more than one chunk."""
+        tokens, depth, width = sizes
+        options = {"chunk_size": tokens, "reduction": "none", "fused": depth % 2 == 0}
+        self.check(*self.problem((tokens + 1,), depth, width, BF16), layout=layout, **options)
 
     @parameterized.parameters(range(15))
     def test_random_options(self, seed):
@@ -167,80 +193,52 @@ class LinearCrossEntropyTest(LinearTestCase):
         ]
         self.assert_gradient(64 * jax.grad(scaled)(head), 64 * exact, F16)
 
+    @parameterized.parameters("sum", "none")
+    def test_fp16_keeps_the_gradient_of_a_confident_token(self, reduction):
+        def log_odds(head):
+            nll = jaxlp.linear_cross_entropy(np.ones((1, 1), F16), head, [0], reduction=reduction)
+            return (-nll - jnp.log(-jnp.expm1(-nll))).sum()
 
-class LinearTransformationsTest(LinearTestCase):
-    def arguments(self):
-        *point, labels = self.problem((5,), 2, 3)
-        labels[1] = -100
-        return *point, 1 + self.rng.random(5, F32), labels, 1 + self.rng.random(3, F32)
+        gradient = jax.grad(log_odds)(np.array([[28], [0]], F16))
+        self.assert_gradient(gradient, [[1], [-1]], F16)
 
-    @staticmethod
-    def loss(hidden, head, bias, weights, labels, class_weights, reduction="mean"):
-        options = {
-            "weights": weights,
-            "class_weights": class_weights,
-            "reduction": reduction,
-            **OPTIONS,
-        }
-        return linear_loss(hidden, head, bias, labels, chunk_size=2, **options).sum()
+    @parameterized.product(reduction=["sum", "none"], tokens=[2, 64])
+    def test_fp16_keeps_it_beside_a_token_that_is_not_confident(self, reduction, tokens):
+        hidden, labels = np.tile(np.eye(2, dtype=F16), (tokens // 2, 1)), np.zeros(tokens, int)
+        head = np.zeros((50257, 2), F32)
+        head[0, 0] = 28
 
-    @staticmethod
-    def exact(hidden, head, bias, weights, labels, class_weights, reduction="mean"):
-        options = {
-            "weights": weights,
-            "class_weights": class_weights,
-            "reduction": reduction,
-            **OPTIONS,
-        }
-        return oracle.LinearCrossEntropy(hidden, head, bias, labels, **options)
-
-    def flat_problem(self, reduction):
-        """The loss, and its exact gradient in the first 19, as functions of 24 numbers."""
-        *floats, labels, class_weights = self.arguments()
-
-        def arguments(x):
+        def scaled(head):
             return (
-                x[:10].reshape(5, 2),
-                x[10:16].reshape(3, 2),
-                x[16:19],
-                x[19:],
-                labels,
-                class_weights,
-                reduction,
+                2**24 * jaxlp.linear_cross_entropy(hidden, head, labels, reduction=reduction).sum()
             )
 
-        def gradient(x):
-            return np.concatenate([g.ravel() for g in self.exact(*arguments(x)).gradients()])
+        miss = 2**24 * (tokens // 2) / (np.exp(28) + 50256)
+        gradient = jax.grad(scaled)(head)[1:3, 0]
+        self.assert_gradient(gradient, [miss, miss], F16)
 
-        return (
-            np.concatenate([x.ravel() for x in floats]),
-            lambda x: self.loss(*arguments(x)),
-            gradient,
+    @parameterized.parameters(2, 40)
+    def test_fp16_takes_tangents_below_its_range(self, tokens):
+        hidden, head, bias, labels = self.problem((tokens,), 4, 9, F16, F32)
+        gradient = oracle.LinearCrossEntropy(hidden, head, bias, labels).gradients()[1]
+        tangent = self.uphill(gradient) * F32.type(1e-12)
+        _, slope = jax.jvp(lambda x: linear_loss(hidden, x, bias, labels), (head,), (tangent,))
+        self.assert_close(slope, np.vdot(gradient, tangent))
+
+    @parameterized.product(dtype=[BF16, F16], tokens=[6, 80], outer=["forward", "reverse"])
+    def test_hessian_product_in_16_bits(self, dtype, tokens, outer):
+        hidden, head, bias, labels = self.problem((tokens,), 16, 50, dtype)
+        tangent = self.normal(head.shape, dtype)
+        gradient = jax.grad(lambda x: linear_loss(hidden, x, bias, labels, chunk_size=4))
+        if outer == "forward":
+            _, product = jax.jvp(gradient, (head,), (tangent,))
+        else:
+            (product,) = jax.vjp(gradient, head)[1](tangent)
+        wide = oracle.f64(hidden) + 0j
+        exact = oracle.directional(
+            lambda x: oracle.LinearCrossEntropy(wide, x, bias, labels).gradients()[1], head, tangent
         )
-
-    @parameterized.product(modes=["ff", "fr", "rf", "rr"], reduction=["mean", "none"])
-    def test_hessian(self, modes, reduction):
-        point, loss, gradient = self.flat_problem(reduction)
-        outer, inner = (jax.jacfwd if mode == "f" else jax.jacrev for mode in modes)
-        hessian = jax.jit(outer(inner(loss)))(point)
-        exact = np.array([oracle.directional(gradient, point, e) for e in np.eye(24)])
-        for block in (hessian[:, :19], hessian[:19].T):
-            self.assert_close(block.ravel(), exact.ravel(), allowance="f32 higher derivative")
-
-    @parameterized.parameters("mean", "none")
-    def test_third_order(self, reduction):
-        point, loss, gradient = self.flat_problem(reduction)
-        tangent = self.normal(24)
-
-        def curvature(x):
-            return jax.grad(jax.jacfwd(lambda t: loss(x + t * tangent)))(0.0)
-
-        ahead, behind = (
-            oracle.directional(gradient, point + t * oracle.f64(tangent), tangent)
-            for t in (1e-5, -1e-5)
-        )
-        third = jax.jit(jax.grad(curvature))(point)[:19]
-        self.assert_close(third, (ahead - behind) / 2e-5, allowance="f32 higher derivative")
+        self.assert_gradient(product.ravel(), exact.ravel(), dtype)
 
     def test_hessian_product_at_a_tie(self):
         step = jax.value_and_grad(lambda x: jaxlp.linear_cross_entropy(x, np.eye(2, dtype=BF16), 0))
@@ -259,16 +257,6 @@ class LinearTransformationsTest(LinearTestCase):
         for jacobian in (jax.jacfwd, jax.jacrev):
             self.assert_close(jax.jit(jacobian(both))(head), exact.gradients()[1])
 
-    @parameterized.parameters(*(((i,), 1) for i in range(6)), ((0, 4), 0), (tuple(range(6)), 0))
-    def test_vmap(self, mapped, argnum):
-        examples, axes, stacked = self.batch(self.arguments, mapped)
-        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(self.loss, argnum), axes))(*stacked)
-        self.assert_close(values, [self.exact(*example).loss for example in examples])
-        self.assert_close(
-            gradients.ravel(),
-            np.ravel([self.exact(*example).gradients()[argnum] for example in examples]),
-        )
-
     def test_derivative_of_aux_under_vmap_over_the_weights(self):
         hidden, head, bias, labels = self.problem((5,), 2, 3)
 
@@ -282,24 +270,6 @@ class LinearTransformationsTest(LinearTestCase):
             3.0
         )[1]
         self.assert_close(gradient.ravel(), exact.ravel())
-
-    @parameterized.parameters(*support.WRAPPERS)
-    def test_control_flow(self, name):
-        hidden, head, *rest = self.arguments()
-        loss = support.WRAPPERS[name](lambda head: self.loss(hidden, head, *rest))
-        for jacobian in (jax.jacfwd, jax.grad):
-            self.assert_close(
-                jax.jit(jacobian(loss))(head).ravel(),
-                self.exact(hidden, head, *rest).gradients()[1].ravel(),
-            )
-
-    def test_export_with_symbolic_sizes(self):
-        arguments = self.arguments()
-        types = jax.export.symbolic_args_specs(arguments, ("n, d", "v, d", "v", "n", "n", "v"))
-        exported = jax.export.export(
-            jax.jit(jax.grad(self.loss, 1)), disabled_checks=jaxlp.export_checks()
-        )(*types)
-        self.assert_close(exported.call(*arguments), self.exact(*arguments).gradients()[1])
 
 
 if __name__ == "__main__":

@@ -9,38 +9,43 @@ from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, F16, F32
 
-CALL = backends.call
-
 
 def model(table, ids):
     """Between them, this function's derivatives call every kernel."""
     _, values, local_ids = jaxlp.take_rows(table, ids)
     hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
     table = jaxlp.add_rows(table, ids[:, 0], hidden, key=jax.random.key(0))
-    loss = jaxlp.linear_cross_entropy(hidden, table, ids[:, 0], bias=table[:, 0])
-    return loss + jaxlp.cross_entropy(
-        hidden, ids[:, 1], class_weights=np.ones(8), label_smoothing=0.1
+    linear = jaxlp.linear_cross_entropy(
+        hidden, table, ids[:, 0], bias=table[:, 0], reduction="none", chunk_size=4
     )
+    loss = jaxlp.cross_entropy(hidden, ids[:, 1], class_weights=np.ones(8), label_smoothing=0.1)
+    return linear.sum() + loss
+
+
+def call(target, operands, results, aliases=None, **attributes):
+    types = [jax.ShapeDtypeStruct(*result) for result in results]
+    return jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*operands, **attributes)
 
 
 def recorded_calls():
-    """One sound call of each kernel, as `backends.call` takes it but with types for operands."""
-    calls = {}
+    """One sound call of each kernel, as `call` takes it but with types for operands."""
+    calls, ffi_call = {}, jax.ffi.ffi_call
 
-    def record(kernel, operands, results, scratch=(), aliases=None, **attributes):
-        calls[kernel] = (
-            [(x.shape, x.dtype) for x in operands],
-            [*results, *scratch],
-            aliases,
-            attributes,
-        )
-        return CALL(kernel, operands, results, scratch, aliases, **attributes)
+    def record(target, results, input_output_aliases):
+        def run(*operands, **attributes):
+            types = ([(x.shape, x.dtype) for x in arrays] for arrays in (operands, results))
+            calls[target] = (*types, input_output_aliases, attributes)
+            bound = ffi_call(target, results, input_output_aliases=input_output_aliases)
+            return bound(*operands, **attributes)
 
-    table, ids = np.ones((11, 8), BF16), np.zeros((6, 2), np.int32)
-    with absltest.mock.patch.object(backends, "call", record):
-        jax.jit(
-            lambda t: (jax.grad(model)(t, ids), jax.jvp(lambda t: model(t, ids), (t,), (t,)))
-        ).lower(table)
+        return run
+
+    def derivatives(table):
+        return jax.grad(model)(table, ids), jax.jvp(lambda t: model(t, ids), (table,), (table,))
+
+    ids = np.zeros((6, 2), np.int32)
+    with absltest.mock.patch.object(jax.ffi, "ffi_call", record):
+        jax.jit(derivatives).lower(np.ones((11, 8), BF16))
     return calls
 
 
@@ -49,13 +54,13 @@ class HandlersTest(support.TestCase):
         def fill(shape, dtype):
             return self.rng.integers(-3, 20, shape).astype(dtype)
 
-        call = jax.jit(lambda *arrays: CALL(kernel, arrays, results, (), aliases, **attributes))
-        jax.block_until_ready(call(*(fill(*operand) for operand in operands)))
+        run = jax.jit(lambda *arrays: call(kernel, arrays, results, aliases, **attributes))
+        jax.block_until_ready(run(*(fill(*operand) for operand in operands)))
 
     def test_each_handler_checks_its_buffers_and_attributes(self):
         calls = recorded_calls()
         module = backends.cpu if jax.default_backend() == "cpu" else backends.cuda
-        self.assertSameElements([f"jaxlp_{kernel}" for kernel in calls], module.handlers)
+        self.assertSameElements(calls, module.handlers)
         for kernel, (operands, results, aliases, attributes) in calls.items():
             self.run_call(kernel, operands, results, aliases, attributes)  # With arbitrary values.
             broken = [
@@ -89,11 +94,10 @@ class HandlersTest(support.TestCase):
         flags = {"from_padding_id": np.int64(-1), "to_padding_id": np.int64(-1), "linear": True}
         updates = np.ones((5000, 8), F32)
         for ascending in (True, False):  # The first result is unspecified.
-            (sums,) = CALL(
-                "sum_rows",
+            sums, *_ = call(
+                "jaxlp_sum_rows",
                 [updates, none, ids, none],
-                [((7, 8), F32)],
-                scratch,
+                [((7, 8), F32), *scratch],
                 ascending=ascending,
                 **flags,
             )
@@ -110,7 +114,9 @@ class HandlersTest(support.TestCase):
             "softcap": F32.type(0),
             "smoothing": False,
         }
-        (gradient,) = CALL("cross_entropy_gradient", operands, [(logits.shape, dtype)], **options)
+        (gradient,) = call(
+            "jaxlp_cross_entropy_gradient", operands, [(logits.shape, dtype)], **options
+        )
         exact = np.exp(oracle.f64(logits) - 5)
         exact[np.arange(3), labels], exact[:, -2:] = -1, 0
         self.assert_close(gradient, exact, dtype=dtype)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 import warnings
 
 import jax
@@ -328,6 +329,34 @@ class ShardMapTest(ShardingTestCase):
         self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
 
     @parameterized.parameters(jaxlp, jaxlp.reference)
+    def test_what_differs_along_the_vocabularys_axis_gives_nan(self, api):
+        table, split = np.arange(1, 9, dtype=F32)[:, None], {"vocab_axis_name": ("x", "y")}
+
+        @jax.shard_map(in_specs=P(("x", "y")), out_specs=P(("x", "y")))
+        def run(table, ids):
+            same, hidden = jnp.zeros(1, int), jnp.ones((1, 1))
+            return jnp.stack(
+                [
+                    api.embedding(table, ids, **split)[0, 0],
+                    api.embedding_bag(table, ids, **split)[0],
+                    api.embedding_bag(table, same, weights=ids, **split)[0],
+                    api.embedding_bag(table, jnp.zeros(9, int), jnp.append(0, ids), **split)[0, 0],
+                    api.cross_entropy(table.T, ids, **split),
+                    api.linear_cross_entropy(hidden, table, ids, **split),
+                    api.linear_cross_entropy(
+                        hidden, table, same, weights=ids, reduction="sum", **split
+                    ),
+                ]
+            )[None]
+
+        loss = oracle.CrossEntropy(table[:, 0], 3).loss
+        first = oracle.CrossEntropy(table[:, 0], 0).loss
+        with jax.set_mesh(make_mesh("auto")):
+            self.assert_same(jax.jit(run)(table, np.array([7, 5, 3, 1])), np.full((4, 7), np.nan))
+            equal = jax.jit(run)(table, np.full(4, 3))
+        self.assert_close(equal, 4 * [[4, 4, 3, 3, loss, loss, 3 * first]])
+
+    @parameterized.parameters(jaxlp, jaxlp.reference)
     def test_smoothing_spans_the_shards(self, api):
         logits, labels, mesh = self.normal((3, 10)), self.integers(3, 10), make_mesh("auto")
         loss = functools.partial(api.cross_entropy, label_smoothing=0.1, vocab_axis_name="x")
@@ -412,8 +441,41 @@ class CommunicationTest(ShardingTestCase):
 
         ids = np.stack([ids, ids], -1) if function == "embedding_bag" else ids
         _, transfers = self.run_sharded(step, make_mesh(kind), (point, ids), (specs, P(t)))
-        sent = sum(4 * x.size * (2 if x.in_loop else 1) for x in transfers if x.size > 1)
+        sent = sum(4 * x.size * (3 if x.in_loop else 1) for x in transfers if x.size > 1)
         self.assertEqual(sent, eval(formula, {"N": TOKENS, "V": CLASSES, "D": DEPTH, "s": 4}))
+
+
+class WithoutKernelsTest(ShardingTestCase):
+    """Where `custom_partitioning` cannot run."""
+
+    @parameterized.parameters(*PROBLEMS)
+    def test_tpu_gets_no_callback(self, name):
+        loss, arrays, specs = self.problem(name, "both")
+        with jax.set_mesh(make_mesh("auto")):
+            traced = jax.jit(jax.grad(loss)).trace(*jax.device_put(arrays, specs))
+            program = traced.lower(lowering_platforms=("tpu",)).as_text()
+        self.assertNotIn("CustomSPMDPartitioning", program)
+        self.assertEmpty(support.kernels_in(program))
+
+    @parameterized.parameters("loss", "bags", "linear")
+    def test_without_shardy(self, name):
+        if "jax_use_shardy_partitioner" not in jax.config.values:
+            self.skipTest("this jax has no other partitioner")
+        loss, *problem = self.problem(name, "both")
+        arrays, specs = self.with_tangent(*problem)
+        partitioning.warn_once.cache_clear()
+        with (
+            support.configured(use_shardy_partitioner=False),
+            jax.set_mesh(make_mesh("auto")),
+            self.assertWarnsRegex(RuntimeWarning, "Shardy"),
+        ):
+            results = jax.jit(derivatives(loss))(*jax.device_put(arrays, specs))
+        self.assert_as_on_one_device(results, loss, arrays)
+
+    def test_pipeline_over_one_of_three_auto_axes(self):
+        """In a process of its own, since it needs eight devices and XLA may abort."""
+        program = "from tests.operations import pipeline; pipeline.main()"
+        self.assert_succeeds(sys.executable, "-c", program)
 
 
 class ExportTest(ShardingTestCase):

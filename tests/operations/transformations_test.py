@@ -1,196 +1,249 @@
-"""JAX's transformations, on a bigram model that uses both the lookup and the loss."""
+"""JAX's transformations, on every operation, against float64."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
 
 import jaxlp
 from tests import oracle, support
-from tests.support import BF16, F32
+from tests.operations.catalog import for_each_operation
+from tests.support import F32
 
-ROWS, CLASSES, TOKENS = 4, 5, 6
-OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
-FORWARD = ("gather", "cross_entropy_statistics")
-TANGENT = (*FORWARD, "cross_entropy_tangent")
-GRADIENT = (*FORWARD, "cross_entropy_gradient", "sum_rows")
-
-
-def bigram_loss(table, ids, labels, weights, class_weights):
-    logits = jaxlp.embedding(table, ids, padding_idx=0)
-    return jaxlp.cross_entropy(
-        logits, labels, weights=weights, class_weights=class_weights, **OPTIONS
-    )
+# Each leaves a scalar function of one array as it is.
+WRAPPERS = {
+    "checkpoint": lambda f: jax.checkpoint(lambda x: jnp.sqrt(jax.checkpoint(f)(x) ** 2)),
+    "cond": lambda f: lambda x: jax.lax.cond(x.sum() < 1e9, f, lambda _: 0.0, x),
+    "scan": lambda f: lambda x: jax.lax.map(jax.checkpoint(f), jnp.stack([x, x])).mean(),
+    "closure": lambda f: lambda x: jax.lax.fori_loop(0, 2, lambda _, s: s + f(x) / 2, 0.0),
+}
+MODES = {"f": jax.jacfwd, "r": jax.jacrev}
 
 
-def exact_loss_and_gradient(table, ids, labels, weights, class_weights):
-    table = oracle.f64(table)
-    logits = np.where((ids == 0)[:, None], table[ids].real, table[ids])
-    exact = oracle.CrossEntropy(
-        logits, labels, weights=weights, class_weights=class_weights, **OPTIONS
-    )
-    selects = (ids == np.arange(len(table))[:, None]) & (ids != 0)
-    return exact.loss, selects @ exact.gradient()
+def objective(result):
+    """Positive, with a third derivative, and with cotangents that depend on the result."""
+    return (result * (1 + result * (1 + result * result / 16)) + 1).sum()
 
 
-class BigramTestCase(support.TestCase):
-    def arguments(self, tokens=TOKENS):
-        return (
-            self.normal((ROWS, CLASSES)),
-            self.rng.permutation(np.arange(tokens, dtype=np.int32) % ROWS),
-            np.append(self.integers(tokens - 1, CLASSES), np.int32(-100)),
-            1 + self.rng.random(tokens, F32),
-            1 + self.rng.random(CLASSES, F32),
+class Problem:
+    """An operation as a scalar function of one vector, which holds all its moving arguments."""
+
+    def __init__(self, operation, arguments):
+        self.operation = operation
+        self.arguments = arguments
+        self.point = np.concatenate([arguments[name].ravel() for name in operation.moving])
+
+    def unpacked(self, point):
+        arguments = dict(self.arguments)
+        for name in self.operation.moving:
+            size = arguments[name].size
+            arguments[name], point = point[:size].reshape(arguments[name].shape), point[size:]
+        return arguments
+
+    def __call__(self, point):
+        return objective(self.operation.function(jaxlp, **self.unpacked(point)))
+
+    def exact(self, point):
+        return objective(self.operation.exact(**self.unpacked(oracle.f64(point))))
+
+    def gradient(self, shift=0):
+        point = oracle.f64(self.point) + shift
+        return np.array([oracle.directional(self.exact, point, e) for e in np.eye(len(point))])
+
+    def hessian_product(self, direction, step=1e-5):
+        shift = step * oracle.f64(direction)
+        return (self.gradient(shift) - self.gradient(-shift)) / (2 * step)
+
+    def third_along(self, direction, step=1e-4):
+        shift = step * oracle.f64(direction)
+        return (self.gradient(shift) - 2 * self.gradient() + self.gradient(-shift)) / step**2
+
+
+class DifferentiationTest(support.TestCase):
+    def problem(self, operation):
+        problem = Problem(operation, operation.draw(self))
+        return problem, problem.point, problem.gradient()
+
+    def run_on_kernels(self, operation, function, *arguments):
+        lowered = jax.jit(function).lower(*arguments)
+        self.assertContainsSubset(operation.kernels, support.kernels_in(lowered.as_text()))
+        return lowered.compile()(*arguments)
+
+    @for_each_operation()
+    def test_eager(self, operation):
+        problem, point, gradient = self.problem(operation)
+        tangent = self.uphill(gradient)
+        self.assert_close(problem(point), problem.exact(point))
+        self.assert_close(jax.grad(problem)(point), gradient)
+        self.assert_close(jax.jvp(problem, (point,), (tangent,))[1], gradient @ tangent)
+
+    @for_each_operation()
+    def test_linear_maps(self, operation):
+        problem, point, gradient = self.problem(operation)
+        tangent, one = self.uphill(gradient), F32.type(1)
+
+        def maps(point):
+            _, push = jax.linearize(problem, point)
+            pull = jax.linear_transpose(push, point)
+
+            def jvp(tangent):
+                return jax.jvp(problem, (point,), (tangent,))[1]
+
+            slopes = push(tangent), *jax.linear_transpose(pull, one)((tangent,))
+            transposes = *pull(one), *jax.linear_transpose(jvp, point)(one)
+            return slopes, (*transposes, jax.grad(jvp)(tangent), *jax.jacfwd(pull)(one))
+
+        slopes, gradients = self.run_on_kernels(operation, maps, point)
+        for slope in slopes:
+            self.assert_close(slope, gradient @ tangent)
+        for found in gradients:
+            self.assert_close(found, gradient)
+
+    @for_each_operation("ff", "fr", "rf", "rr")
+    def test_hessian(self, operation, modes):
+        problem, point, _ = self.problem(operation)
+        outer, inner = map(MODES.get, modes)
+        hessian = self.run_on_kernels(operation, outer(inner(problem)), point)
+        exact = [problem.hessian_product(e) for e in np.eye(len(point))]
+        self.assert_close(hessian.ravel(), np.ravel(exact), allowance="f32 higher derivative")
+
+    @for_each_operation("ffr", "rrf", "rfr")
+    def test_third_order(self, operation, modes):
+        problem, point, _ = self.problem(operation)
+        first, second, third = map(MODES.get, modes)
+        direction = self.normal(len(point))
+
+        def curvature(point):
+            return second(first(lambda t: problem(point + t * direction)))(0.0)
+
+        found = self.run_on_kernels(operation, third(curvature), point)
+        self.assert_close(found, problem.third_along(direction), allowance="f32 higher derivative")
+
+    @for_each_operation(*WRAPPERS)
+    def test_control_flow(self, operation, name):
+        problem, point, gradient = self.problem(operation)
+        wrapped, tangent = WRAPPERS[name](problem), self.uphill(gradient)
+
+        def both_modes(point):
+            return jax.grad(wrapped)(point), jax.jvp(wrapped, (point,), (tangent,))[1]
+
+        found, slope = self.run_on_kernels(operation, both_modes, point)
+        self.assert_close(found, gradient)
+        self.assert_close(slope, gradient @ tangent)
+
+    @for_each_operation()
+    def test_export_with_symbolic_sizes(self, operation):
+        problem, _, gradient = self.problem(operation)
+        shapes = {name: operation.shapes[name] for name in problem.arguments}
+        (types,) = jax.export.symbolic_args_specs((problem.arguments,), (shapes,))
+        export = jax.export.export(
+            jax.jit(functools.partial(flat_gradient, operation)),
+            disabled_checks=jaxlp.export_checks(),
         )
-
-    def setUp(self):
-        super().setUp()
-        self.table, *rest = self.arguments()
-        self.loss = lambda table: bigram_loss(table, *rest)
-        self.gradient_at = lambda table: exact_loss_and_gradient(table, *rest)[1]
-        self.value, self.gradient = exact_loss_and_gradient(self.table, *rest)
-        self.tangent = self.uphill(self.gradient)
-        self.slope = np.vdot(self.gradient, self.tangent)
+        exported = export(types)
+        kernels = operation.kernels - support.PRODUCT_KERNELS
+        self.assertContainsSubset(kernels, support.kernels_in(exported.mlir_module()))
+        self.assertNotIn("head_product", support.kernels_in(exported.mlir_module()))
+        self.assert_close(exported.call(problem.arguments), gradient)
 
 
-class DifferentiationTest(BigramTestCase):
-    def test_eager(self):
-        for disabled in (False, True):
-            with jax.disable_jit(disabled):
-                self.assert_close(self.loss(self.table), self.value)
-                self.assert_close(jax.grad(self.loss)(self.table), self.gradient)
-                self.assert_close(jax.jvp(self.loss, (self.table,), (self.tangent,))[1], self.slope)
+def value_of(operation, arguments):
+    return objective(operation.function(jaxlp, **arguments))
 
-    def test_strict_promotion(self):
-        with jax.numpy_dtype_promotion("strict"):
-            self.assert_close(jax.grad(self.loss)(self.table), self.gradient)
-            self.assertEqual(jax.hessian(self.loss)(self.table.astype(BF16)).dtype, BF16)
 
-    def test_jacobians_run_kernels(self):
-        for jacobian, kernels in ((jax.jacfwd, TANGENT), (jax.jacrev, GRADIENT)):
-            gradient = self.run_kernels(kernels, jacobian(self.loss), self.table)
-            self.assert_close(gradient, self.gradient)
+def flat_gradient(operation, arguments):
+    moving = {name: arguments[name] for name in operation.moving}
+    gradients = jax.grad(lambda moved: value_of(operation, arguments | moved))(moving)
+    return jnp.concatenate([gradients[name].ravel() for name in operation.moving])
 
-    def test_linearize_and_transpose_twice(self):
-        _, push = jax.linearize(self.loss, self.table)
-        pull = jax.linear_transpose(push, self.table)
-        push_again = jax.linear_transpose(pull, F32.type(1))
-        self.assert_close(push(self.tangent), self.slope)
-        self.assert_close(*pull(F32.type(1)), self.gradient)
-        self.assert_close(*push_again((self.tangent,)), self.slope)
 
-    def test_lookup_transposes_directly(self):
-        ids, cotangent = np.array([3, 1, 3, 9]), self.normal((4, CLASSES))
-        pull = jax.linear_transpose(lambda table: jaxlp.embedding(table, ids), self.table)
-        self.assert_close(*pull(cotangent), oracle.embedding_gradient(cotangent, ids, ROWS))
+def stacked(examples, names, axis):
+    """The arguments for `vmap`, and their axes."""
+    first = examples[0]
+    mapped = {name: np.stack([x[name] for x in examples], axis) for name in names}
+    return first | mapped, {name: axis if name in names else None for name in first}
 
-    def test_derivatives_of_the_linear_maps(self):
-        def push(tangent):
-            return jax.jvp(self.loss, (self.table,), (tangent,))[1]
 
-        def pull(cotangent):
-            return jax.vjp(self.loss, self.table)[1](cotangent)[0]
+class BatchingTest(support.TestCase):
+    def examples(self, operation, shared, names, count=3):
+        draws = [operation.draw(self) for _ in range(count)]
+        return [shared | {name: draw[name] for name in names} for draw in draws]
 
-        self.assert_close(jax.grad(push)(self.tangent), self.gradient)
-        self.assert_close(jax.jacfwd(pull)(2.0), self.gradient)
-        self.assert_close(jax.jacrev(pull)(2.0), self.gradient)
+    @for_each_operation()
+    def test_vmap_over_each_argument(self, operation):
+        shared = operation.draw(self)
+        for names in (*([name] for name in shared), list(shared)):
+            with self.subTest(mapped=names):
+                self.check_vmap(operation, self.examples(operation, shared, names), names)
 
-    @parameterized.product(outer=[jax.jacfwd, jax.jacrev], inner=[jax.jacfwd, jax.jacrev])
-    def test_hessian(self, outer, inner):
-        basis = np.eye(self.table.size).reshape(-1, ROWS, CLASSES)
-        exact = [oracle.directional(self.gradient_at, self.table, e).ravel() for e in basis]
-        hessian = jax.jit(outer(inner(self.loss)))(self.table)
-        self.assert_close(hessian.reshape(len(basis), -1), exact, allowance="f32 higher derivative")
+    def check_vmap(self, operation, examples, names):
+        arguments, axes = stacked(examples, names, axis=-1)
+        cotangents = np.array([1, 2, 3], F32)
 
-    @parameterized.parameters("fff", "ffr", "frr", "rrr", "rfr")
-    def test_third_order(self, modes):
-        first, second, third = (jax.jacfwd if mode == "f" else jax.grad for mode in modes)
+        def values(moved):
+            return jax.vmap(functools.partial(value_of, operation), (axes,))(arguments | moved)
 
-        def curvature(table):
-            return second(first(lambda t: self.loss(table + t * self.tangent)))(0.0)
+        def run(moving):
+            inside = jax.vmap(functools.partial(flat_gradient, operation), (axes,))(arguments)
+            found, pull = jax.vjp(values, moving)
+            return found, inside, *pull(cotangents)
 
-        def exact_product(t):
-            point = self.table + t * oracle.f64(self.tangent)
-            return oracle.directional(self.gradient_at, point, self.tangent)
+        found, inside, outside = jax.jit(run)({name: arguments[name] for name in operation.moving})
+        problems = [Problem(operation, example) for example in examples]
+        gradients = np.array([problem.gradient() for problem in problems])
+        self.assert_close(found, [problem.exact(problem.point) for problem in problems])
+        self.assert_close(inside, gradients, allowance=operation.allowance)
 
-        exact = (exact_product(1e-5) - exact_product(-1e-5)) / 2e-5
-        actual = jax.jit(third(curvature))(self.table)
-        self.assert_close(actual, exact, allowance="f32 higher derivative")
-
-    def test_hessian_product_in_bf16(self):
-        logits, tangent = self.normal((2, 3, 500), BF16)
-        labels = self.integers(3, 500)
-        gradient = jax.grad(lambda x: jaxlp.cross_entropy(x, labels))
-        exact = oracle.directional(
-            lambda x: oracle.CrossEntropy(x, labels).gradient(), logits, tangent
-        )
-        self.assert_close(jax.jvp(gradient, (logits,), (tangent,))[1], exact, dtype=BF16)
-
-    @parameterized.parameters(*support.WRAPPERS)
-    def test_control_flow(self, name):
-        wrap = support.WRAPPERS[name]
-        gradient = self.run_kernels(GRADIENT, jax.grad(wrap(self.loss)), self.table)
-        self.assert_close(gradient, self.gradient)
-        push = functools.partial(jax.jvp, wrap(self.loss))
+        parts = [problems[0].unpacked(row) for row in gradients * cotangents[:, None]]
+        exact = {name: np.stack([part[name] for part in parts], -1) for name in outside}
+        exact = {name: x if name in names else x.sum(-1) for name, x in exact.items()}
         self.assert_close(
-            self.run_kernels(TANGENT, push, (self.table,), (self.tangent,))[1], self.slope
+            *(np.concatenate([x[n].ravel() for n in outside]) for x in (outside, exact))
         )
 
+    @for_each_operation()
+    def test_vmap_of_jvp(self, operation):
+        name = operation.moving[0]
+        examples = self.examples(operation, operation.draw(self), [name])
+        arguments, _ = stacked(examples, [name], axis=0)
+        problems = [Problem(operation, example) for example in examples]
+        gradients = np.array([p.unpacked(p.gradient())[name] for p in problems])
+        tangents = self.uphill(gradients)
 
-class BatchingTest(BigramTestCase):
-    def check(self, function, arguments, examples):
-        values, gradients = self.run_kernels(GRADIENT, function, *arguments)
-        exact = [exact_loss_and_gradient(*example) for example in examples]
-        self.assert_close(values.ravel(), [value for value, _ in exact])
-        self.assert_close(gradients.reshape(-1, ROWS, CLASSES), [gradient for _, gradient in exact])
+        def slope(x, tangent):
+            return jax.jvp(lambda x: value_of(operation, arguments | {name: x}), (x,), (tangent,))[
+                1
+            ]
 
-    @parameterized.parameters(*(((i,),) for i in range(5)), ((0, 1, 4),), (tuple(range(5)),))
-    def test_vmap(self, mapped):
-        examples, axes, stacked = self.batch(self.arguments, mapped)
-        self.check(jax.vmap(jax.value_and_grad(bigram_loss), axes), stacked, examples)
+        found = jax.jit(jax.vmap(slope))(arguments[name], tangents)
+        self.assert_close(found, (gradients * tangents).reshape(3, -1).sum(-1))
 
-    @parameterized.parameters((0, 1), (1, 0), (4, 2), (2, 4), (0, 4))
-    def test_nested_vmap(self, outer, inner):
-        function, options = jax.value_and_grad(bigram_loss), [[x] for x in self.arguments()]
-        arguments = [x for (x,) in options]
-        for mapped, size in ((inner, 2), (outer, 3)):
-            options[mapped] = [self.arguments()[mapped] for _ in range(size)]
-            arguments[mapped] = np.stack(options[mapped])
-            function = jax.vmap(function, [0 if i == mapped else None for i in range(5)])
-        examples = []
-        for first, second in itertools.product(options[outer], options[inner]):
-            examples.append(
-                [{outer: first, inner: second}.get(i, x[0]) for i, x in enumerate(options)]
-            )
-        self.check(function, arguments, examples)
+    @for_each_operation()
+    def test_nested_vmap(self, operation):
+        shared = operation.draw(self)
+        first, second, *_, last = *shared, list(shared)[-1]
+        for outer, inner in {(first, second), (second, first), (last, first)}:
+            columns = self.examples(operation, shared, [inner], count=2)
+            rows = self.examples(operation, shared, [outer])
+            inner_arguments, inner_axes = stacked(columns, [inner], axis=0)
+            outer_arguments, outer_axes = stacked(rows, [outer], axis=0)
+            function = jax.vmap(functools.partial(flat_gradient, operation), (inner_axes,))
+            arguments = inner_arguments | {outer: outer_arguments[outer]}
+            found = jax.jit(jax.vmap(function, (outer_axes,)))(arguments)
+            exact = [
+                [Problem(operation, column | {outer: row[outer]}).gradient() for column in columns]
+                for row in rows
+            ]
+            self.assert_close(found, exact, allowance=operation.allowance)
 
-    def test_bad_id_does_not_reach_the_next_table(self):
-        tables = self.normal((2, 3, 8))
-        rows, pull = jax.vjp(lambda t: jax.vmap(jaxlp.embedding)(t, jnp.array([3, -1])), tables)
-        self.assert_same(rows, np.full((2, 8), np.nan))
-        self.assert_same(*pull(jnp.ones_like(rows)), np.zeros(tables.shape))
-
-    def test_empty_batch(self):
-        values, gradients = jax.vmap(jax.value_and_grad(self.loss))(jnp.zeros((0, ROWS, CLASSES)))
-        self.assertEqual((values.shape, gradients.shape), ((0,), (0, ROWS, CLASSES)))
-
-
-class ExportTest(BigramTestCase):
-    def test_symbolic_sizes(self):
-        rows, classes, tokens = jax.export.symbolic_shape("rows, classes, tokens")
-        shapes = (rows, classes), (tokens,), (tokens,), (tokens,), (classes,)
-        types = map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in self.arguments()))
-        step = jax.jit(jax.value_and_grad(bigram_loss))
-        exported = jax.export.export(step, disabled_checks=jaxlp.export_checks())(*types)
-        self.assertEqual(support.kernels_in(exported.mlir_module()), set(GRADIENT))
-        for count in (5, 200):
-            arguments = self.arguments(count)
-            jax.tree.map(
-                self.assert_close, exported.call(*arguments), exact_loss_and_gradient(*arguments)
-            )
+    @for_each_operation()
+    def test_empty_batch(self, operation):
+        problem = Problem(operation, operation.draw(self))
+        points = jnp.zeros((0, len(problem.point)))
+        values, gradients = jax.jit(jax.vmap(jax.value_and_grad(problem)))(points)
+        self.assertEqual((values.shape, gradients.shape), ((0,), points.shape))
 
 
 if __name__ == "__main__":

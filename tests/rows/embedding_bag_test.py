@@ -224,56 +224,39 @@ class EmbeddingBagTest(support.TestCase):
         compiled = jax.jit(step).lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes)).compile()
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 64 * 4096 * 256 * 2 / 4)
 
+    @parameterized.product(api=APIS, offsets=[None, [0, 3]])
+    def test_frequency_scaling_leaves_the_linear_map_alone(self, api, offsets):
+        def pool(table):
+            return api.embedding_bag(table, [0, 0, 1], offsets, scale_grad_by_freq=True).sum()
 
-class BagTransformationsTest(support.TestCase):
-    def arguments(self):
-        offsets = np.cumsum([1, *self.rng.permutation([0, 4, 6])], dtype=np.int32)
-        return self.normal((5, 3)), 0.5 + self.rng.random(12, F32), self.integers(12, 5), offsets
+        self.assert_same(*jax.linear_transpose(pool, TABLE)(1.0), [[2], [1], [0]])
+        self.assert_same(jax.grad(pool)(TABLE), [[1], [1], [0]])
 
-    @staticmethod
-    def loss(table, weights, ids, offsets):
-        return (
-            jaxlp.embedding_bag(table, ids, offsets, weights=weights, mode="mean") ** 2
-        ).sum() / 2
+    @parameterized.product(api=APIS, inner=[jax.jacfwd, jax.jacrev])
+    def test_frequency_scaling_reaches_mixed_derivatives(self, api, inner):
+        def pool(table, weights):
+            return api.embedding_bag(table, [0, 0, 1], weights=weights, scale_grad_by_freq=True)[0]
 
-    @staticmethod
-    def exact_gradients(table, weights, ids, offsets):
-        bags = oracle.Bags(table, ids, bounds_of(ids, offsets), weights, mode="mean")
-        return bags.gradients(bags.pooled)
+        hessian = jax.jacfwd(inner(pool, (0, 1)), (0, 1))(TABLE, jnp.ones(3))
+        exact = [[0.5, 0.5, 0], [0, 0, 1], [0, 0, 0]]
+        self.assert_same(hessian[0][1][:, 0], exact)
+        self.assert_same(hessian[1][0][..., 0].T, exact)
 
-    @parameterized.product(outer=[jax.jacfwd, jax.jacrev], inner=[jax.jacfwd, jax.jacrev])
-    def test_hessian_stays_on_the_kernels(self, outer, inner):
-        table, weights, *rest = self.arguments()
-        point = np.append(table, weights)
+    @parameterized.product(api=APIS, size=[1e-30, 1e30, 1e38])
+    def test_mean_does_not_depend_on_the_size_of_the_weights(self, api, size):
+        def pool(weights):
+            return api.embedding_bag(TABLE / 4, [0, 2], weights=weights, mode="mean")[0]
 
-        def exact_gradient(x):
-            return np.append(*self.exact_gradients(x[:15].reshape(5, 3), x[15:], *rest))
+        value, gradient = jax.value_and_grad(pool)(jnp.full(2, size))
+        self.assert_close(value, 0.625)
+        if size < 1e37:  # Beyond that it is subnormal.
+            self.assert_close(gradient, np.array([-0.1875, 0.1875]) / size)
 
-        hessian = jax.jit(outer(inner(lambda x: self.loss(x[:15].reshape(5, 3), x[15:], *rest))))
-        self.assertContainsSubset(
-            support.kernels_in(hessian.lower(point).as_text()), ["sum_rows", "dot_rows"]
-        )
-        exact = [oracle.directional(exact_gradient, point, e) for e in np.eye(27)]
-        self.assert_close(
-            hessian(point).ravel(), np.ravel(exact), allowance="f32 higher derivative"
-        )
-
-    @parameterized.parameters(((0,),), ((1,),), ((2,),), ((3,),), ((0, 1, 2, 3),))
-    def test_vmap(self, mapped):
-        examples, axes, stacked = self.batch(self.arguments, mapped)
-        step = jax.vmap(jax.grad(self.loss, (0, 1)), axes)
-        exact = zip(*(self.exact_gradients(*example) for example in examples), strict=True)
-        for actual, expected in zip(
-            self.run_kernels(["sum_rows", "dot_rows"], step, *stacked), exact, strict=True
-        ):
-            self.assert_close(actual.ravel(), np.ravel(expected), allowance="f32 higher derivative")
-
-    def test_export_with_symbolic_sizes(self):
-        arguments = self.arguments()
-        types = jax.export.symbolic_args_specs(arguments, ("rows, width", "n", "n", "bags + 1"))
-        step = jax.jit(jax.grad(self.loss))
-        exported = jax.export.export(step, disabled_checks=jaxlp.export_checks())(*types)
-        self.assert_close(exported.call(*arguments), self.exact_gradients(*arguments)[0])
+    @parameterized.parameters(None, ([0, 10**6],))
+    def test_reference_sums_a_long_bag_accurately(self, offsets):
+        table, ids = np.full((1, 1), 0.1, F32), np.zeros(10**6, np.int32)
+        pooled = jaxlp.reference.embedding_bag(table, ids, offsets, mode="mean")
+        self.assert_close(pooled.ravel(), oracle.f64(table[0]))
 
 
 if __name__ == "__main__":

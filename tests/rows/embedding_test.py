@@ -140,6 +140,14 @@ class EmbeddingTest(support.TestCase):
         self.assert_close(rows, [[3, 4], [np.nan, np.nan]])
         self.assert_same(tangent[1], [0, 0])
 
+    @parameterized.product(
+        api=APIS, sizes=[(1e38, 1), (3e38, 1e38), (1e-30, 1e-31), (1e30, 1e-30), (1e-37, 2e-38)]
+    )
+    def test_max_norm_at_the_ends_of_the_range(self, api, sizes):
+        size, max_norm = sizes
+        rows = api.embedding(np.array([[size, size], [0, 0]], F32), [0, 1], max_norm=max_norm)
+        self.assert_close(rows, [2 * [max_norm / np.sqrt(2)], [0, 0]])
+
     def test_same_bits_every_run(self):
         ids, cotangent = self.zipf(20_000, 100), self.normal((20_000, 32))
         _, pull = jax.vjp(lambda t: jaxlp.embedding(t, ids), jnp.zeros((100, 32)))

@@ -1,0 +1,54 @@
+"""The direction of imports, as docs/architecture.md gives it."""
+
+import ast
+import graphlib
+
+from absl.testing import absltest
+
+from tests import support
+
+PACKAGE = support.ROOT / "jaxlp"
+MAY_IMPORT = {"_core": {"_core"}, "_loss": {"_core", "_loss"}, "_rows": {"_core", "_rows"}}
+
+
+def name_of(path):
+    return ".".join(path.relative_to(support.ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {name_of(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports(path):
+    """The modules of jaxlp that a file imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield from [name for name in (submodule, node.module) if name in MODULES][:1]
+
+
+class LayoutTest(absltest.TestCase):
+    def test_families_import_only_the_core(self):
+        packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+        self.assertSameElements(packages, MAY_IMPORT)
+        for package, allowed in MAY_IMPORT.items():
+            found = {name for path in (PACKAGE / package).glob("*.py") for name in imports(path)}
+            self.assertSameElements(
+                {name.partition(".")[2].partition(".")[0] for name in found}, allowed
+            )
+
+    def test_no_cycles(self):
+        graph = {name: set(imports(path)) for name, path in MODULES.items()}
+        self.assertLen(list(graphlib.TopologicalSorter(graph).static_order()), len(MODULES))
+
+    def test_each_family_has_one_name(self):
+        for family in ("loss", "rows"):
+            for folder in (f"jaxlp/_{family}", f"cc/{family}", f"tests/{family}"):
+                self.assertTrue((support.ROOT / folder).is_dir(), folder)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,247 @@
+"""Every operation, listed once. The suites of transformations, tools and costs run on this list."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+
+import jaxlp
+from tests import oracle, support
+from tests.support import BF16, F32
+
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
+LOOKUP = {"padding_idx": -1, "max_norm": 1.5}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """Each function takes the arguments by name, and returns one array.
+
+    Attributes:
+      function: takes `jaxlp` or `jaxlp.reference` first.
+      exact: in NumPy, for complex numbers too.
+      draw: small random arguments, from a test case.
+      moving: the arguments to differentiate.
+      kernels: the custom calls of its value.
+      shapes: of the arguments, with symbolic sizes.
+      allowance: for gradients, from tests/allowances.py.
+    """
+
+    function: Callable
+    exact: Callable
+    draw: Callable
+    moving: tuple
+    kernels: set
+    shapes: dict
+    allowance: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An operation at a size where its costs show, beside the plain JAX that it replaces."""
+
+    function: Callable
+    plain: Callable
+    types: dict
+    moving: tuple
+
+
+def _positive(case, shape):
+    return 1 + case.rng.random(shape, F32)
+
+
+def _draw_targets(case, tokens, classes):
+    labels = case.integers(tokens, classes)
+    labels[case.rng.integers(tokens)] = -100
+    weights, class_weights = _positive(case, tokens), _positive(case, classes)
+    return {"labels": labels, "weights": weights, "class_weights": class_weights}
+
+
+def _linear(tokens, depth, classes, reduction):
+    def draw(case):
+        shapes = {"hidden": (tokens, depth), "head": (classes, depth), "bias": classes}
+        point = {name: case.normal(shape) for name, shape in shapes.items()}
+        return point | _draw_targets(case, tokens, classes)
+
+    def exact(hidden, head, **x):
+        return oracle.LinearCrossEntropy(oracle.f64(hidden), head, **x, **options).loss
+
+    options = {"reduction": reduction, **OPTIONS}
+    return Operation(
+        lambda api, **x: api.linear_cross_entropy(**x, chunk_size=2, **options),
+        exact,
+        draw,
+        ("hidden", "head", "bias", "weights"),
+        {"cross_entropy_statistics", *support.PRODUCT_KERNELS},
+        {"hidden": "n, d", "head": "v, d", "bias": "v", **_TARGET_SHAPES},
+    )
+
+
+def _bags(ragged, mode):
+    def draw(case):
+        shape = 12 if ragged else (3, 4)
+        x = {"table": case.normal((5, 3)), "ids": case.integers(shape, 6) - 1}
+        if mode != "max":
+            x["weights"] = _positive(case, shape)
+        if ragged:
+            x["offsets"] = np.cumsum([2, *case.rng.permutation([0, 4, 6])], dtype=np.int32)
+        return x
+
+    def exact(table, ids, weights=None, offsets=(0, 4, 8, 12)):
+        bounds = list(itertools.pairwise(offsets))
+        return oracle.Bags(table, ids, bounds, weights, **options).pooled
+
+    options = {"mode": mode, "padding_idx": -1}
+    slots = "n" if ragged else "b, n"
+    return Operation(
+        lambda api, **x: api.embedding_bag(**x, **options),
+        exact,
+        draw,
+        ("table",) if mode == "max" else ("table", "weights"),
+        {"sum_rows", "gather"} if mode == "max" else {"sum_rows"},
+        {"table": "v, d", "ids": slots, "weights": slots, "offsets": "b + 1"},
+        "weights of a mean" if mode == "mean" else None,
+    )
+
+
+def _taken(api, table, ids):
+    _, values, local_ids = api.take_rows(table, ids, padding_idx=-1)
+    return api.embedding(values, local_ids, padding_idx=-1)
+
+
+def _looked_up(table, ids):
+    return np.where(ids[:, None] < 0, 0, table[ids])
+
+
+def _draw_lookup(case):
+    return {"table": case.normal((4, 3)), "ids": case.integers(7, 5) - 1}
+
+
+_TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
+
+OPERATIONS = {
+    "cross_entropy": Operation(
+        lambda api, **x: api.cross_entropy(**x, **OPTIONS),
+        lambda **x: oracle.CrossEntropy(**x, **OPTIONS).loss,
+        lambda case: {"logits": case.normal((4, 5)), **_draw_targets(case, 4, 5)},
+        ("logits", "weights"),
+        {"cross_entropy_statistics"},
+        {"logits": "n, v", **_TARGET_SHAPES},
+    ),
+    # Its gradients are smaller than its logits, and the next one's are larger.
+    "linear_loss": _linear(7, 2, 5, "mean"),
+    "linear_loss_of_few_tokens": _linear(3, 4, 3, "sum"),
+    "linear_loss_per_token": _linear(5, 2, 3, "none"),
+    "embedding": Operation(
+        lambda api, **x: api.embedding(**x, **LOOKUP),
+        lambda table, ids: oracle.Bags(table, ids, [(i, i + 1) for i in range(7)], **LOOKUP).pooled,
+        _draw_lookup,
+        ("table",),
+        {"gather"},
+        {"table": "v, d", "ids": "n"},
+    ),
+    "bags": _bags(ragged=False, mode="sum"),
+    "ragged_bags": _bags(ragged=True, mode="mean"),
+    "max_bags": _bags(ragged=False, mode="max"),
+    "take_rows": Operation(
+        _taken, _looked_up, _draw_lookup, ("table",), {"gather"}, {"table": "v, d", "ids": "n"}
+    ),
+    "add_rows": Operation(
+        lambda api, **x: api.add_rows(**x),
+        lambda table, rows, updates: table + (np.arange(4)[:, None] == rows) @ updates,
+        lambda case: {
+            "table": case.normal((4, 2)),
+            "rows": case.integers(5, 6) - 1,
+            "updates": case.normal((5, 2)),
+        },
+        ("table", "updates"),
+        {"add_rows"},
+        {"table": "v, d", "rows": "n", "updates": "n, d"},
+    ),
+}
+
+
+def for_each_operation(*cases):
+    """Parameterizes a test over `(operation, case)`, or over the operations alone."""
+    if not cases:
+        return parameterized.named_parameters(*OPERATIONS.items())
+    pairs = itertools.product(OPERATIONS.items(), cases)
+    return parameterized.named_parameters(*((f"{n}_{c}", op, c) for (n, op), c in pairs))
+
+
+def _types(**shapes):
+    """Floats are bf16 unless they come with a dtype."""
+
+    def type_of(name, shape):
+        if isinstance(shape, jax.ShapeDtypeStruct):
+            return shape
+        return jax.ShapeDtypeStruct(shape, np.int32 if name in ("labels", "ids", "rows") else BF16)
+
+    return {name: type_of(name, shape) for name, shape in shapes.items()}
+
+
+def _plain_loss(logits, labels, weights=None, reduction="mean", num_classes=None):
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits[..., :num_classes], labels)
+    if reduction == "none":
+        return losses.astype(F32)
+    return jnp.average(losses.astype(F32), weights=weights)
+
+
+def _plain_linear(hidden, head, bias=None, **x):
+    logits = hidden @ head.astype(hidden.dtype).T
+    return _plain_loss(logits if bias is None else logits + bias[None], **x)
+
+
+def linear_job(tokens, depth, classes, head_dtype=BF16, more=None, **options):
+    head = jax.ShapeDtypeStruct((classes, depth), head_dtype)
+    return Job(
+        functools.partial(jaxlp.linear_cross_entropy, **options),
+        functools.partial(_plain_linear, **options),
+        _types(hidden=(tokens, depth), head=head, labels=(tokens,), **more or {}),
+        ("hidden", "head"),
+    )
+
+
+JOBS = {
+    "cross_entropy": Job(
+        jaxlp.cross_entropy,
+        _plain_loss,
+        _types(logits=(512, 32000), labels=(512,), weights=(512,)),
+        ("logits",),
+    ),
+    "linear_loss": linear_job(2048, 256, 32000, more={"bias": (32000,), "weights": (2048,)}),
+    "linear_loss_of_few_tokens": linear_job(128, 1024, 32000),
+    "linear_loss_of_few_classes": linear_job(100_000, 1024, 10),
+    "linear_loss_per_token": linear_job(2048, 256, 32000, reduction="none"),
+    "linear_loss_with_padding": linear_job(2048, 512, 32768, F32, num_classes=32000),
+    "embedding": Job(
+        jaxlp.embedding,
+        lambda table, ids: table[ids],
+        _types(table=(50000, 256), ids=(8192,)),
+        ("table",),
+    ),
+    "bags": Job(
+        jaxlp.embedding_bag,
+        lambda table, ids, weights: (table[ids] * weights[..., None]).sum(-2),
+        _types(table=(50000, 256), ids=(1024, 16), weights=(1024, 16)),
+        ("table", "weights"),
+    ),
+    "take_rows": Job(
+        lambda **x: jaxlp.take_rows(**x)[1],
+        lambda table, ids: table[jnp.unique(ids, size=ids.size)],
+        _types(table=(50000, 256), ids=(8192,)),
+        ("table",),
+    ),
+    "add_rows": Job(
+        jaxlp.add_rows,
+        lambda table, rows, updates: table.at[rows].add(updates),
+        _types(table=(50000, 256), rows=(8192,), updates=(8192, 256)),
+        ("table", "updates"),
+    ),
+}

@@ -1,0 +1,229 @@
+"""What compiled programs cost under each transformation: their scratch, and their matrix products.
+
+These only compile, so they run for every instruction set, and so for every kind of product.
+"""
+
+import dataclasses
+import re
+
+import jax
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from tests import support
+from tests.operations.catalog import JOBS, linear_job
+from tests.support import BF16, F16, F32
+
+MIB = 2**20
+# Room for the kernels' working blocks, and for arrays with a few values a token or an id.
+BLOCKS = 8 * MIB
+BYTES_AN_INDEX = 48
+EXAMPLES = 8
+
+
+def value(function, moving):
+    return function
+
+
+def gradients(function, moving):
+    def run(x):
+        def total(moved):
+            result = function(x | moved).astype(F32)
+            return (result**2).sum() if result.ndim else result
+
+        return jax.grad(total)({name: x[name] for name in moving})
+
+    return run
+
+
+def tangent(function, moving):
+    def run(x):
+        point = {name: x[name] for name in moving}
+        return jax.jvp(lambda moved: function(x | moved), (point,), (x["direction"],))
+
+    return run
+
+
+def hessian_product(function, moving):
+    return tangent(gradients(function, moving), moving)
+
+
+def reverse_hessian_product(function, moving):
+    def along(x):
+        found = gradients(function, moving)(x)
+        return sum((found[name] * x["direction"][name]).sum(dtype=F32) for name in moving)
+
+    return lambda x: jax.grad(lambda moved: along(x | moved))({name: x[name] for name in moving})
+
+
+def third_order(function, moving):
+    def second(x):
+        return hessian_product(function, moving)(x)[1]
+
+    return lambda x: tangent(lambda y: second(y | {"direction": x["other"]}), moving)(x)[1]
+
+
+def scanned(function, names):
+    return lambda x: jax.lax.map(lambda each: function(x | each), {n: x[n] for n in names})
+
+
+def mapped(function, names):
+    return lambda x: jax.vmap(lambda each: function(x | each))({n: x[n] for n in names})
+
+
+def shifted(x, step):
+    return x | {"labels": x["labels"] + step}
+
+
+def compiled(job, function, transformation, over=None, names=(), examples=EXAMPLES):
+    """`over` first repeats the function for several examples of the arguments `names`."""
+    types = dict(job.types)
+    for name in names:
+        types[name] = jax.ShapeDtypeStruct((examples, *types[name].shape), types[name].dtype)
+    types["direction"] = types["other"] = {name: types[name] for name in job.moving}
+
+    def once(x):
+        return function(**{name: x[name] for name in job.types})
+
+    repeated = over(once, names) if over else once
+    return jax.jit(transformation(repeated, job.moving)).lower(types).compile()
+
+
+def scratch(job, *how, plain=False, **options):
+    program = compiled(job, job.plain if plain else job.function, *how, **options)
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def products(program):
+    text = program.as_text()
+    count = len(re.findall(r' dot\(|target="jaxlp_(?:head_product|linear_forward)"', text))
+    for results in re.findall(r'= (.*) custom-call\(.*"jaxlp_linear_backward"', text):
+        count += len(re.findall(r"f32\[\d+,\d+\]", results))
+    return count
+
+
+class CostTestCase(support.TestCase):
+    def assert_no_larger(self, job, *how, share=1.0, **options):
+        plain = scratch(job, *how, plain=True, **options)
+        indices = sum(t.size for t in job.types.values() if t.dtype == np.int32)
+        examples = options.get("examples", EXAMPLES) if len(how) > 1 else 1
+        limit = share * plain + BLOCKS + BYTES_AN_INDEX * indices * examples
+        self.assertLessEqual(scratch(job, *how, **options) / MIB, limit / MIB)
+
+
+class ScratchTest(CostTestCase):
+    @parameterized.product(name=list(JOBS), transformation=[value, gradients, tangent])
+    def test_no_more_than_plain_jax(self, name, transformation):
+        self.assert_no_larger(JOBS[name], transformation)
+
+    @parameterized.parameters(name for name in JOBS if "loss" in name or "entropy" in name)
+    def test_hessian_product(self, name):
+        self.assert_no_larger(JOBS[name], hessian_product)
+
+    @parameterized.parameters(
+        (name, argument)
+        for name, job in JOBS.items()
+        for argument in job.types
+        if not name.startswith("linear_loss_") or argument == "hidden"
+    )
+    def test_vmap_over_each_argument(self, name, argument):
+        for transformation in (value, gradients):
+            self.assert_no_larger(JOBS[name], transformation, mapped, [argument])
+
+    @parameterized.parameters(name for name in JOBS if "loss" in name or "entropy" in name)
+    def test_scan(self, name):
+        names = [n for n in JOBS[name].types if n not in ("head", "bias")]
+        self.assert_no_larger(JOBS[name], gradients, scanned, names)
+
+    def test_jacobians_do_not_copy_the_logits(self):
+        logits, labels = (JOBS["cross_entropy"].types[name] for name in ("logits", "labels"))
+        tangents = jax.ShapeDtypeStruct((EXAMPLES, *logits.shape), logits.dtype)
+
+        def columns_and_rows(logits, labels, tangents):
+            _, push = jax.linearize(lambda x: jaxlp.cross_entropy(x, labels), logits)
+            slopes = jax.vmap(push)(tangents)
+            return jax.vmap(jax.linear_transpose(push, logits))(slopes)
+
+        program = jax.jit(columns_and_rows).lower(logits, labels, tangents).compile()
+        self.assertLess(program.memory_analysis().temp_size_in_bytes, tangents.size * 2 / 2)
+
+
+class LinearLossTest(CostTestCase):
+    def test_gradient_of_a_mapped_loss_takes_under_half(self):
+        job = linear_job(128, 1024, 32000)
+        self.assert_no_larger(job, gradients, mapped, ["hidden", "labels"], examples=32, share=0.5)
+
+    def test_gradient_of_a_scanned_loss(self):
+        job = linear_job(128, 1024, 32000)
+        self.assert_no_larger(job, gradients, scanned, ["hidden", "labels"], examples=32)
+
+    def test_biases_share_one_master_head(self):
+        job = linear_job(64, 512, 32000, F32, more={"bias": (32000,)})
+        self.assert_no_larger(job, value, mapped, ["bias", "hidden", "labels"], examples=16)
+
+    def test_padding_costs_nothing_forward(self):
+        padded, whole = (linear_job(4096, 768, 50304, num_classes=k) for k in (50257, None))
+        self.assertLessEqual(scratch(padded, value), scratch(whole, value) + MIB)
+
+    @parameterized.parameters(
+        (value, 2**28),
+        (gradients, 2**29),
+        (tangent, 2**29),
+        (hessian_product, 2**31),
+        (reverse_hessian_product, 2**31),
+        (third_order, 2**31),
+    )
+    def test_scratch_is_flat_in_the_tokens(self, transformation, limit):
+        few, many = (scratch(linear_job(n, 256, 131072), transformation) for n in (16384, 65536))
+        self.assertLessEqual(many, limit)
+        # Only f32 arrays shaped like `hidden` grow, a few at each order.
+        self.assertLessEqual(many - few, (65536 - 16384) * 256 * 4 * 6)
+
+    @parameterized.parameters(BF16, F32)
+    def test_tangent_holds_nothing_of_the_heads_size(self, head_dtype):
+        if head_dtype == F32 and not support.PRODUCT_KERNELS:
+            self.skipTest("XLA's products need a master head rounded beforehand")
+        job = linear_job(4096, 2048, 32000, head_dtype, chunk_size=128)
+        self.assertLess(scratch(job, tangent), 32000 * 2048 * 2 / 2)
+
+    @parameterized.product(dtype=[BF16, F16, F32], tokens=[20, 200])
+    def test_number_of_products(self, dtype, tokens):
+        job = linear_job(tokens, 32, 48, dtype, chunk_size=8)
+        hidden = jax.ShapeDtypeStruct((tokens, 32), dtype)
+        job = dataclasses.replace(job, types=job.types | {"hidden": hidden})
+        frozen_head = dataclasses.replace(job, moving=("hidden",))
+
+        def count(job, transformation):
+            return products(compiled(job, job.function, transformation))
+
+        self.assertEqual(count(job, value), 1)
+        self.assertEqual(count(frozen_head, gradients), 2)
+        self.assertEqual(count(job, gradients), 3)
+        self.assertEqual(count(job, tangent), 3)
+        if dtype != F16:
+            self.assertLessEqual(count(job, hessian_product), 10)
+            self.assertLessEqual(count(job, reverse_hessian_product), 10)
+            self.assertLessEqual(count(job, third_order), 14)
+
+    @parameterized.parameters(
+        (jax.checkpoint, 4),  # Its value, and then one pass for the gradients.
+        (lambda f: lambda x: jax.lax.cond(x["labels"][0] > 0, f, lambda _: 0.0, x), 3),
+        (lambda f: lambda x: jax.lax.fori_loop(0, 3, lambda i, s: s + f(shifted(x, i)), 0.0), 3),
+    )
+    def test_both_modes_stay_fused_under_control_flow(self, wrap, in_reverse):
+        job = linear_job(200, 32, 48, chunk_size=8)
+
+        def forward(function, moving):
+            return tangent(wrap(function), moving)
+
+        def reverse(function, moving):
+            return lambda x: jax.value_and_grad(lambda y: wrap(function)(x | y))(
+                {name: x[name] for name in moving}
+            )
+
+        self.assertEqual(products(compiled(job, job.function, forward)), 3)
+        self.assertEqual(products(compiled(job, job.function, reverse)), in_reverse)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,167 @@
+"""JAX's facilities for debugging, checking, caching and saving leave every result as it is."""
+
+import pickle
+import tempfile
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import P
+from jax.experimental import checkify, serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import AxisType
+
+import jaxlp
+from tests import oracle, support
+from tests.operations.catalog import for_each_operation
+from tests.operations.transformations_test import Problem, objective
+from tests.support import F32, configured
+
+
+def under(**settings):
+    def run(function, arguments):
+        with configured(**settings):
+            return function(arguments)
+
+    return run
+
+
+def checkified(function, arguments):
+    error, results = jax.jit(checkify.checkify(function, checkify.all_checks))(arguments)
+    error.throw()
+    return results
+
+
+def exported(function, arguments):
+    export = jax.export.export(jax.jit(function), disabled_checks=jaxlp.export_checks())
+    return jax.export.deserialize(export(arguments).serialize()).call(arguments)
+
+
+def pickled_executable(function, arguments):
+    compiled = jax.jit(function).lower(arguments).compile()
+    saved = pickle.dumps(serialize_executable.serialize(compiled))
+    load = serialize_executable.deserialize_and_load
+    return load(*pickle.loads(saved), execution_devices=jax.devices()[:1])(arguments)
+
+
+def at_compile_time(function, arguments):
+    def run():
+        with jax.ensure_compile_time_eval():
+            return function(arguments)
+
+    return jax.jit(run)()
+
+
+TOOLS = {
+    "debugging": under(debug_nans=True, debug_infs=True, disable_jit=True),
+    "checking": under(
+        enable_checks=True,
+        check_tracer_leaks=True,
+        debug_key_reuse=True,
+        numpy_dtype_promotion="strict",
+        enable_x64=True,
+    ),
+    "checkify": checkified,
+    "export": exported,
+    "pickled_executable": pickled_executable,
+    "compile_time_eval": at_compile_time,
+}
+
+
+class ToolsTest(support.TestCase):
+    def check(self, operation, api, tool):
+        problem = Problem(operation, operation.draw(self))
+
+        def value_and_gradients(arguments):
+            moving = {name: arguments[name] for name in operation.moving}
+            step = jax.value_and_grad(lambda x: objective(operation.function(api, **arguments | x)))
+            return step(moving)
+
+        value, gradients = tool(value_and_gradients, jax.device_put(problem.arguments))
+        self.assert_close(value, problem.exact(problem.point))
+        flat = np.concatenate([np.ravel(gradients[name]) for name in operation.moving])
+        self.assert_close(flat, problem.gradient())
+
+    @for_each_operation(*TOOLS)
+    def test_tool(self, operation, name):
+        self.check(operation, jaxlp, TOOLS[name])
+
+    @for_each_operation("debugging", "checkify")
+    def test_reference(self, operation, name):
+        self.check(operation, jaxlp.reference, TOOLS[name])
+
+    @for_each_operation()
+    def test_transfer_guard(self, operation):
+        arguments = operation.draw(self)
+        on_device = jax.device_put(arguments)
+        with jax.transfer_guard("disallow"):
+            found = operation.function(jaxlp, **on_device)
+        self.assert_close(np.ravel(found), np.ravel(operation.exact(**arguments)))
+
+    def test_transfer_guard_with_wide_ids(self):
+        table, ids = jax.device_put((np.eye(2, dtype=F32), np.array([1, 2**32 - 1], np.uint32)))
+        with jax.transfer_guard("disallow"):
+            rows = jaxlp.embedding(table, ids, padding_idx=2**32 - 1)
+        self.assert_same(rows, [[0, 1], [0, 0]])
+
+    def test_functions_and_aux_can_be_pickled(self):
+        for api in (jaxlp, jaxlp.reference):
+            _, aux = pickle.loads(pickle.dumps(api.cross_entropy))([0.0, 1], 0, return_aux=True)
+            self.assert_same(pickle.loads(pickle.dumps(aux)).argmax, 1)
+
+
+class PersistentCacheTest(support.TestCase):
+    """On Auto mesh axes, what an operation runs is hidden in a Python callback."""
+
+    def setUp(self):
+        super().setUp()
+        self.folder = self.enterContext(tempfile.TemporaryDirectory())
+        self.addCleanup(compilation_cache.reset_cache)
+        self.enterContext(configured(compilation_cache_dir=self.folder))
+        compilation_cache.reset_cache()
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+        self.enterContext(jax.set_mesh(mesh))
+
+    def run_afresh(self, function, *arrays, **options):
+        """Each compilation has to go to the cache on disk, since its function is new."""
+        jitted = jax.jit(lambda *arrays: function(*arrays, **options))
+        return jitted(*jax.device_put(arrays, P("x")))
+
+    @parameterized.parameters(
+        ({"softcap": 2.0},), ({"logit_scale": 0.5},), ({"num_classes": 3},), ({"z_loss": 0.5},)
+    )
+    def test_changed_option_of_a_loss(self, option):
+        logits, labels = np.array(2 * [[8, 0, 1, 7]], F32), np.array([1, 1])
+        for options in ({}, option):
+            exact = oracle.CrossEntropy(logits, labels, **options).loss
+            self.assert_close(
+                self.run_afresh(jaxlp.cross_entropy, logits, labels, **options), exact
+            )
+            arrays = logits, np.eye(4, dtype=F32), labels
+            self.assert_close(
+                self.run_afresh(jaxlp.linear_cross_entropy, *arrays, **options), exact
+            )
+
+    def test_changed_padding(self):
+        table, ids = np.array([[1], [2]], F32), np.array([[0, 1], [0, 1]])
+        for padding_idx, pooled in ((None, 3), (0, 2), (1, 1)):
+            found = self.run_afresh(jaxlp.embedding_bag, table, ids, padding_idx=padding_idx)
+            self.assert_same(found, [[pooled], [pooled]])
+
+    def test_same_program_is_found_again(self):
+        events = []
+
+        def listener(event, **_):
+            events.append(event)
+
+        jax.monitoring.register_event_listener(listener)
+        self.addCleanup(jax.monitoring.unregister_event_listener, listener)
+        arrays = np.ones((2, 3), F32), np.ones((4, 3), F32), np.zeros(2, int)
+        self.run_afresh(jaxlp.linear_cross_entropy, *arrays)
+        events.clear()
+        self.run_afresh(jaxlp.linear_cross_entropy, *arrays)
+        self.assertIn("/jax/compilation_cache/cache_hits", events)
+
+
+if __name__ == "__main__":
+    absltest.main()
