@@ -19,7 +19,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 BF16, F16, F32 = (np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 DTYPES = (BF16, F16, F32)
 # The tests that each back end has to pass.
-KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/operations/handlers_test.py")
+KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py")
 
 
 # Each leaves a scalar function of one array as it is.

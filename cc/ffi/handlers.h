@@ -44,6 +44,9 @@ struct Target {
 };
 
 // The kernels that every back end has.
+//
+// Exported functions name these, so a released target keeps its operands and its meaning, and a new
+// form gets a new name. tests/stored holds functions that must go on running.
 template <typename Backend>
 inline constexpr std::array kTargets = {
     Target{"jaxlp_cross_entropy_statistics", Handle<Backend, DecodeStatistics>},

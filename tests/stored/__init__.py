@@ -1,0 +1,1 @@
+"""Tests of what users have stored with earlier releases."""

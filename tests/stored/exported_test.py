@@ -1,0 +1,138 @@
+"""Functions that an earlier release exported must go on loading, and giving the right results.
+
+version1/make.py shows each function. A failure here is never mended by exporting them again.
+"""
+
+import os
+import pathlib
+import re
+
+import jax
+import numpy as np
+from absl.testing import absltest
+
+import jaxlp  # noqa: F401  Registers the custom calls and `Aux`.
+from tests import oracle, support
+from tests.support import BF16, F16, F32
+
+FOLDER = pathlib.Path(__file__).with_name("version1")
+RELEASED_TARGETS = {
+    "cross_entropy_statistics",
+    "cross_entropy_tangent",
+    "cross_entropy_gradient",
+    "gather",
+    "sum_rows",
+    "add_rows",
+    "dot_rows",
+    "distinct",
+}
+LOSS_OPTIONS = {"label_smoothing": 0.1, "softcap": 5.0, "logit_scale": 0.5, "num_classes": 37}
+LABELS = np.array([0, 36, -100, 5, 5, 20], np.int32)
+PADDING = -1
+
+
+def load(name):
+    return jax.export.deserialize(bytearray((FOLDER / f"{name}.bin").read_bytes()))
+
+
+class Version1Test(support.TestCase):
+    def loss_case(self):
+        logits = self.normal((6, 40), scale=6)
+        class_weights = self.rng.uniform(0.5, 2, 37).astype(F32)
+        exact = oracle.CrossEntropy(logits, LABELS, class_weights=class_weights, **LOSS_OPTIONS)
+        return logits, class_weights, exact
+
+    def test_together_they_name_every_released_target(self):
+        functions = [load(path.stem) for path in FOLDER.glob("*.bin")]
+        programs = "".join(function.mlir_module() for function in functions)
+        self.assertEqual(support.kernels_in(programs), RELEASED_TARGETS)
+        self.assertEqual({function.platforms for function in functions}, {("cpu", "cuda")})
+        self.assertNotIn(".py", programs)
+
+    def test_loss_and_its_stored_vjp(self):
+        logits, class_weights, exact = self.loss_case()
+        loss, gradient = jax.value_and_grad(load("loss").call)(logits, LABELS, class_weights)
+        self.assert_close(loss, exact.loss, dtype=F32)
+        self.assert_close(gradient, exact.gradient(), dtype=F32)
+
+    def test_loss_tangent(self):
+        logits, class_weights, exact = self.loss_case()
+        tangent = self.uphill(exact.gradient())
+        loss, slope = load("loss_tangent").call(logits, tangent, LABELS, class_weights)
+        self.assert_close(loss, exact.loss)
+        self.assert_close(slope, (exact.gradient() * tangent).sum())
+
+    def test_loss_with_aux_and_symbolic_sizes(self):
+        function = load("loss_with_aux")
+        for tokens, classes in ((2, 37), (6, 3000)):
+            logits = self.normal((tokens, classes), BF16, scale=3)
+            exact = oracle.CrossEntropy(logits, LABELS[:tokens], reduction="none")
+            losses, aux = function.call(logits, LABELS[:tokens])
+            self.assert_close(losses, exact.loss)
+            self.assert_close(aux.nll, exact.nll)
+            self.assert_close(aux.lse, exact.lse)
+            self.assert_same(aux.argmax, exact.argmax)
+
+    def test_linear_loss_with_a_narrower_gradient(self):
+        function = load("linear_loss")
+        narrowing = re.compile(r"@jaxlp_cross_entropy_gradient.*: \(tensor<\w+f32>.* -> .*bf16>")
+        self.assertRegex(function.mlir_module(), narrowing)
+        arguments = self.normal((6, 16), BF16), self.normal((40, 16), scale=0.2), self.normal(40)
+        exact = oracle.LinearCrossEntropy(*arguments, LABELS)
+        loss, gradients = function.call(*arguments, LABELS)
+        self.assert_close(loss, exact.loss)
+        for gradient, expected in zip(gradients, exact.gradients(), strict=True):
+            # The f32 ones are products of the rounded gradient too, so they have bf16's accuracy.
+            self.assert_close(
+                gradient.astype(BF16), expected, allowance="products of a rounded gradient"
+            )
+
+    def test_lookup_and_gradient_with_symbolic_sizes(self):
+        function = load("lookup")
+        for rows, width, count in ((5, 3, 9), (600, 16, 200)):
+            table = self.normal((rows, width), F16)
+            ids = self.integers(count, rows)
+            ids[:2] = PADDING, rows
+            cotangent = self.normal((count, width), F16)
+            values, gradient = function.call(table, ids, cotangent)
+            self.assert_same(values, oracle.embedding(table, ids, PADDING))
+            self.assert_close(gradient, oracle.embedding_gradient(cotangent, ids, rows), dtype=F16)
+
+    def test_weighted_bags_and_gradients(self):
+        table = self.normal((20, 8))
+        weights = self.normal(100)
+        ids = self.integers(100, 21) - 1
+        offsets = np.array([0, 3, 3, 90, 98], np.int32)
+        cotangent = self.normal((4, 8))
+        bounds = np.stack([offsets[:-1], offsets[1:]], -1)
+        exact = oracle.Bags(table, ids, bounds, weights, padding_idx=PADDING)
+        results = load("bags").call(table, weights, ids, offsets, cotangent)
+        expected = exact.pooled, *exact.gradients(cotangent)
+        for result, exact_result in zip(results, expected, strict=True):
+            self.assert_close(result, exact_result, dtype=F32)
+
+    @absltest.skipIf(os.environ.get("JAXLP_TEST_EMULATOR"), "only the CPU has jaxlp_distinct")
+    def test_take_rows(self):
+        table = self.normal((20, 8))
+        ids = np.array([7, 3, PADDING, 7, 20, 19], np.int32)
+        rows, values, local_ids = load("take_rows").call(table, ids)
+        self.assert_same(rows, [3, 7, 19, 20, 20, 20])
+        self.assert_same(values, oracle.embedding(table, rows, padding_idx=20))
+        self.assert_same(local_ids, [1, 0, PADDING, 1, 6, 2])
+
+    def test_add_rows_with_and_without_a_key(self):
+        spacing = 2.0**-7  # Of bf16, between 1 and 2.
+        table = np.ones((4, 512), BF16)
+        rows = np.array([1, 3, 1, 4], np.int32)
+        updates = np.full((4, 512), 3 / 8 * spacing, F32)
+        exact = 1 + oracle.embedding_gradient(updates, rows, len(table))
+        nearest, stochastic = load("add_rows").call(table, rows, updates, np.uint32(0))
+        self.assert_same(nearest, exact.astype(BF16))
+        errors = (oracle.f64(stochastic) - exact) / spacing
+        self.assertLess(np.abs(errors).max(), 1)
+        # One standard error of a row's mean is 0.02. Rounding to nearest is off by 0.25 or more.
+        self.assertLess(np.abs(errors.mean(-1)).max(), 0.08)
+
+
+if __name__ == "__main__":
+    absltest.main()
