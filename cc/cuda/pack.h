@@ -34,14 +34,25 @@ struct Pack {
 
   uint32_t words[kWords];
 
+  // Through the read-only cache, so no thread of the kernel may write this memory.
   __device__ static Pack Load(const T* from) {
+    return Read(from, [](const auto* address) { return __ldg(address); });
+  }
+
+  // For memory that the kernel also writes. This is the ordinary load, with its default policy.
+  __device__ static Pack LoadWritable(const T* from) {
+    return Read(from, [](const auto* address) { return __ldca(address); });
+  }
+
+  template <typename Reader>
+  __device__ static Pack Read(const T* from, Reader read) {
     Pack pack;
     if constexpr (N == 1) {
-      pack.words[0] = __ldg(reinterpret_cast<const Element*>(from));
+      pack.words[0] = read(reinterpret_cast<const Element*>(from));
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        const uint4 quad = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
+        const uint4 quad = read(reinterpret_cast<const uint4*>(from) + i / 4);
         pack.words[i] = quad.x, pack.words[i + 1] = quad.y;
         pack.words[i + 2] = quad.z, pack.words[i + 3] = quad.w;
       }

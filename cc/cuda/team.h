@@ -13,47 +13,53 @@ struct Team {
 template <int N>
 using Count = std::integral_constant<int, N>;
 
-// Visits elements [0, length) of a span of T that starts `offset` elements into an aligned buffer.
-// `use(load(Count<N>, i), i)` covers N elements from i on: a pack in the aligned body of the span,
+// Visits elements [begin, end) of a row of T that starts `offset` elements into an aligned buffer.
+// `use(load(Count<N>, i), i)` covers N elements from i on: a pack in the aligned body,
 // and one element before and after it. kInFlight loads start before the first use.
 template <typename T, int kInFlight, typename Load, typename Use>
-__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t length, Load load,
-                                     Use use) {
+__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t begin, uint32_t end,
+                                     Load load, Use use) {
   constexpr int N = kPackSize<T>;
   // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
   const uint32_t alignment = team.size >= 64 ? 8 * N : N;
-  const uint32_t head = Min(static_cast<uint32_t>(-offset) & (alignment - 1), length);
+  const uint32_t length = end - begin;
+  const uint32_t head = Min(static_cast<uint32_t>(-(offset + begin)) & (alignment - 1), length);
   const uint32_t body = (length - head) / N * N;
+  const uint32_t body_end = begin + head + body;
   const uint32_t stride = team.size * N;
 
 #pragma unroll 1
-  for (uint32_t first = team.rank * N; first < body; first += kInFlight * stride) {
+  for (uint32_t first = begin + head + team.rank * N; first < body_end;
+       first += kInFlight * stride) {
     decltype(load(Count<N>{}, 0)) loaded[kInFlight] = {};
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * stride < body) loaded[k] = load(Count<N>{}, head + first + k * stride);
+      if (first + k * stride < body_end) loaded[k] = load(Count<N>{}, first + k * stride);
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * stride < body) use(loaded[k], head + first + k * stride);
+      if (first + k * stride < body_end) use(loaded[k], first + k * stride);
     }
   }
 #pragma unroll 1
   for (uint32_t edge = team.rank; edge < length - body; edge += team.size) {
-    const uint32_t i = edge < head ? edge : edge + body;
+    const uint32_t i = begin + (edge < head ? edge : edge + body);
     use(load(Count<1>{}, i), i);
   }
 }
 
+// A value as shuffles and shared memory take it: plain words, without a constructor.
+template <typename T>
+struct WordsOf {
+  uint32_t at[sizeof(T) / 4];
+};
+
 // Merges `value` over each group of `lanes` neighbours in a warp, into the group's first thread.
 template <typename T>
 __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
-  struct Words {
-    uint32_t at[sizeof(T) / 4];
-  };
 #pragma unroll 1
   for (int distance = 1; distance < lanes; distance *= 2) {
-    Words words = BitCast<Words>(value);
+    auto words = BitCast<WordsOf<T>>(value);
 #pragma unroll
     for (uint32_t& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, distance);
     value.Merge(BitCast<T>(words));
@@ -63,14 +69,11 @@ __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
 // The same for groups of up to a block. Every thread of the block calls it, once.
 template <typename T>
 __device__ __forceinline__ void MergeInBlock(T& value, int lanes) {
-  struct Slot {
-    uint32_t words[sizeof(T) / 4];
-  };
-  __shared__ Slot of_warp[kThreads / kWarp];
+  __shared__ WordsOf<T> of_warp[kThreads / kWarp];
   MergeInWarp(value, Min(lanes, kWarp));
   if (lanes <= kWarp) return;
   const int warp = threadIdx.x / kWarp, warps = lanes / kWarp;
-  if (threadIdx.x % kWarp == 0) of_warp[warp] = BitCast<Slot>(value);
+  if (threadIdx.x % kWarp == 0) of_warp[warp] = BitCast<WordsOf<T>>(value);
   __syncthreads();
   if ((warp & (warps - 1)) != 0) return;
   value = BitCast<T>(of_warp[warp + (threadIdx.x & (warps - 1))]);

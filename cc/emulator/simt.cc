@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "cc/emulator/fiber.h"
@@ -31,12 +32,20 @@ struct Thread {
   bool StoppedWith(const Thread& other) const { return stop == other.stop && line == other.line; }
 };
 
+// A bit for each byte of a page of memory.
+constexpr uintptr_t kPageBytes = 4096, kBitsPerWord = 64;
+struct Page {
+  uint64_t loaded[kPageBytes / kBitsPerWord];
+  uint64_t stored[kPageBytes / kBitsPerWord];
+};
+
 std::mutex one_grid_at_a_time;
 std::vector<Thread> threads;
 Fiber scheduler;
 const std::function<void()>* running_kernel;
 uint32_t warp_values[kWarp];
 int block_votes;
+std::unordered_map<uintptr_t, Page> pages_of_launch;
 thread_local std::string fault;
 
 std::minstd_rand& Random() {
@@ -110,6 +119,7 @@ bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel
   if (blocks == 0 || size == 0 || size > kMaxThreads || size % kWarp != 0)
     return Fail("bad launch size");
   threads.resize(kMaxThreads);
+  pages_of_launch.clear();
   running_kernel = &kernel;
   position.blocks.x = blocks, position.threads.x = size;
   for (const unsigned block : Shuffled(blocks)) {
@@ -138,6 +148,17 @@ const uint32_t* MeetWarp(unsigned mask, uint32_t value, int line) {
 void CheckAlignment(const void* address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes == 0) return;
   Fail("misaligned access");
+  Suspend(Stop::kFault, 0, 0);
+}
+
+void NoteAccess(Access access, const void* aligned_address, size_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(aligned_address);
+  Page& page = pages_of_launch[address / kPageBytes];
+  const size_t word = address % kPageBytes / kBitsPerWord;
+  uint64_t* marks = access == Access::kStore ? page.stored : page.loaded;
+  marks[word] |= ((uint64_t{1} << bytes) - 1) << address % kBitsPerWord;
+  if ((page.loaded[word] & page.stored[word]) == 0) return;
+  Fail("read-only load of memory that the kernel writes");
   Suspend(Stop::kFault, 0, 0);
 }
 

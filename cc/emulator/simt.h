@@ -33,4 +33,10 @@ const uint32_t* MeetWarp(unsigned mask, uint32_t value, int line);
 
 void CheckAlignment(const void* address, size_t bytes);
 
+enum class Access { kReadOnlyLoad, kStore };
+
+// Faults if one launch makes both kinds of access to a byte, in either order: CUDA leaves that
+// undefined. It sees `__ldg` and `__stwb`, and so every pack, but not plain assignments.
+void NoteAccess(Access access, const void* aligned_address, size_t bytes);
+
 }  // namespace jaxlp::emulator

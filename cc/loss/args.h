@@ -7,6 +7,8 @@
 //   label_logit = z[y]
 //   gap         = sum_j c[j] * (max - z[j])      (with `smoothing`, otherwise 0)
 //
+// A class of weight 0 adds 0 to `gap`, even if its logit is -inf.
+//
 // Leaving the label out of `rest` keeps the digits of a loss near zero. The loss does not depend on
 // the shift, so derivatives hold `max` constant.
 #pragma once

@@ -10,6 +10,7 @@ using loss::Rows;
 
 // What a row costs apart from its columns, in bytes moved.
 constexpr int kRowOverhead = 256;
+constexpr int64_t kShortestSegment = 8 * kBlock;
 
 // Long rows are cut so that a few of them can occupy every core. The cuts depend on the length
 // alone, and are made whether or not threads share the row, so the bits never change.
@@ -18,7 +19,7 @@ struct Segments {
 
   explicit Segments(int64_t columns)
       : columns(columns),
-        length(RoundUp(Max<int64_t>(CeilDiv(columns, 64), 16384), kBlock)),
+        length(RoundUp(Max<int64_t>(CeilDiv(columns, kLongestChain), kShortestSegment), kBlock)),
         count(Max<int64_t>(CeilDiv(columns, length), 1)) {}
 
   Span At(const Rows& rows, int64_t row, int64_t segment) const {
@@ -42,6 +43,18 @@ JAXLP_INLINE Partial Scan(const Args& args, Shape shape, Span span) {
   return partial;
 }
 
+// Halves a span of many blocks, whose sums would otherwise form one long chain.
+template <typename T, typename Partial, typename Args, typename Shape>
+Partial ScanInHalves(const Args& args, Shape shape, Span span) {
+  if (span.length <= kShortestSegment) return Scan<T, Partial>(args, shape, span);
+  const int64_t half = RoundUp(span.length / 2, kBlock);
+  const Span first = {span.row, span.label, span.begin, half};
+  const Span second = {span.row, span.label, span.begin + half, span.length - half};
+  Partial partial = ScanInHalves<T, Partial>(args, shape, first);
+  partial.Merge(ScanInHalves<T, Partial>(args, shape, second));
+  return partial;
+}
+
 template <typename T, typename Partial, typename Args, typename Shape>
 void ReduceRows(Pool& pool, const Args& args, Shape shape) {
   const Rows& rows = args.rows;
@@ -52,7 +65,9 @@ void ReduceRows(Pool& pool, const Args& args, Shape shape) {
     total.Write(args, row, rows.labels[row]);
   };
   const auto scan = [&](int64_t row, int64_t segment) {
-    return Scan<T, Partial>(args, shape, segments.At(rows, row, segment));
+    const Span span = segments.At(rows, row, segment);
+    if (span.length > kShortestSegment) return ScanInHalves<T, Partial>(args, shape, span);
+    return Scan<T, Partial>(args, shape, span);  // Inlined, which short rows need.
   };
 
   const int64_t items = rows.count * segments.count;

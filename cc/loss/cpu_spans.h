@@ -1,6 +1,7 @@
 // The inner loops of cross-entropy on the CPU, over part of one row.
 #pragma once
 
+#include "cc/base/long_sum.h"
 #include "cc/cpu/convert.h"
 #include "cc/cpu/memory.h"
 #include "cc/loss/math.h"
@@ -40,6 +41,14 @@ JAXLP_INLINE void Specialized(bool flag, Body body) {
   flag ? body(std::true_type{}) : body(std::false_type{});
 }
 
+// Calls `body(begin, end)` for stretches of [0, length) that each lane can sum in one chain.
+template <typename Body>
+JAXLP_INLINE void ForEachStretch(int64_t length, Body body) {
+  constexpr int64_t kStretch = kLongestChain * kLanes;
+  for (int64_t begin = 0; begin < length; begin += kStretch)
+    body(begin, Min(begin + kStretch, length));
+}
+
 // Two passes over at most a block: its maximum, then one exponential for each element.
 template <typename T, typename Shape>
 JAXLP_INLINE void AddSpan(const loss::StatisticsArgs& args, Shape shape, Span span, const T* logits,
@@ -63,14 +72,19 @@ JAXLP_INLINE void AddSpan(const loss::StatisticsArgs& args, Shape shape, Span sp
 
   if (args.rows.smoothing) {
     const float* weights = span.Weights(args.rows);
-    Vec gap = {}, weight = {};
-    ForEachVector(0, span.length, [&](int64_t i, auto count) {
-      const Vec weights_here = WeightsAt(weights, i, count);
-      gap = M::Fma(weights_here, Keep(shift - Load(z + i), count, 0), gap);
-      weight += weights_here;
+    Vec block_gap = {}, block_weight = {};
+    ForEachStretch(span.length, [&](int64_t begin, int64_t end) {
+      Vec gap = {}, weight = {};
+      ForEachVector(begin, end, [&](int64_t i, auto count) {
+        const Vec weights_here = WeightsAt(weights, i, count);  // 0 past the end.
+        gap = loss::AddWeighted<M>(gap, weights_here, shift - Load(z + i));
+        weight += weights_here;
+      });
+      block_gap += gap;
+      block_weight += weight;
     });
-    partial.gap += SumOfLanes(gap);
-    partial.weight += SumOfLanes(weight);
+    partial.gap += SumOfLanes(block_gap);
+    partial.weight += SumOfLanes(block_weight);
   }
   if (span.HasLabel()) {
     const int index = span.LabelIndex(), lane = index % kLanes;
@@ -78,12 +92,16 @@ JAXLP_INLINE void AddSpan(const loss::StatisticsArgs& args, Shape shape, Span sp
     // A whole vector, because a narrower store would stall the load that follows.
     Store(z + index - lane, LaneIndex() == lane ? M::Splat(-kInfinity) : Load(z + index - lane));
   }
-  Vec rest = {};
-  ForEachVector(0, RoundUp(span.length, kLanes), [&](int64_t i, auto) {
-    Prefetch(logits + i, kPrefetchBytes);
-    rest += M::Exp(Load(z + i) - shift);
+  Vec block_rest = {};
+  ForEachStretch(RoundUp(span.length, kLanes), [&](int64_t begin, int64_t end) {
+    Vec rest = {};
+    ForEachVector(begin, end, [&](int64_t i, auto) {
+      Prefetch(logits + i, kPrefetchBytes);
+      rest += M::Exp(Load(z + i) - shift);
+    });
+    block_rest += rest;
   });
-  partial.rest += SumOfLanes(rest);
+  partial.rest += SumOfLanes(block_rest);
 }
 
 template <typename T, typename Shape>
@@ -92,23 +110,30 @@ JAXLP_INLINE void AddSpan(const loss::TangentArgs& args, Shape shape, Span span,
   const T* tangent = static_cast<const T*>(args.tangent) + args.rows.Offset(span.row) + span.begin;
   const float* weights = span.Weights(args.rows);
   const float max = args.max[span.row];
-  Specialized(args.rows.smoothing, [&](auto smoothing) {
-    Vec rest = {}, gap = {};
-    ForEachVector(0, span.length, [&](int64_t i, auto count) {
-      Prefetch(logits + i, kPrefetchBytes);
-      Prefetch(tangent + i, kPrefetchBytes);
-      const auto logit = shape(Load(logits + i, count));
-      Vec dz = logit.slope * Load(tangent + i, count);
-      if (smoothing) gap = M::Fma(WeightsAt(weights, i, count), dz, gap);
-      if (const uint64_t lane = span.LabelIndex() - i;
-          __builtin_expect(lane < uint64_t(count), false)) {
-        const auto at_label = LaneIndex() == static_cast<int32_t>(lane);
-        args.sums.label_logit[span.row] = SumOfLanes(at_label ? dz : Vec{});
-        dz = at_label ? Vec{} : dz;
-      }
-      rest = M::Fma(M::Exp(Keep(logit.z - max, count, 0)), dz, rest);
+  // Inlined by force, since short rows would feel a call for each span.
+  Specialized(args.rows.smoothing, [&](auto smoothing) __attribute__((always_inline)) {
+    Vec block_rest = {}, block_gap = {};
+    ForEachStretch(span.length, [&](int64_t begin, int64_t end) {
+      Vec rest = {}, gap = {};
+      ForEachVector(begin, end, [&](int64_t i, auto count) {
+        Prefetch(logits + i, kPrefetchBytes);
+        Prefetch(tangent + i, kPrefetchBytes);
+        const Vec x = Load(logits + i, count);
+        const auto logit = shape(x);
+        Vec dz = logit.slope * loss::UnlessMasked(x, Load(tangent + i, count));
+        if (smoothing) gap = M::Fma(WeightsAt(weights, i, count), dz, gap);
+        if (const uint64_t lane = span.LabelIndex() - i;
+            __builtin_expect(lane < uint64_t(count), false)) {
+          const auto at_label = LaneIndex() == static_cast<int32_t>(lane);
+          args.sums.label_logit[span.row] = SumOfLanes(at_label ? dz : Vec{});
+          dz = at_label ? Vec{} : dz;
+        }
+        rest = M::Fma(M::Exp(Keep(logit.z - max, count, 0)), dz, rest);
+      });
+      block_rest += rest;
+      block_gap += gap;
     });
-    partial.Merge({SumOfLanes(rest), smoothing ? -SumOfLanes(gap) : 0});
+    partial.Merge({SumOfLanes(block_rest), smoothing ? -SumOfLanes(block_gap) : 0});
   });
 }
 

@@ -1,4 +1,5 @@
 // Cross-entropy on CUDA. Memory is the limit, so each kernel touches each logit once.
+#include "cc/base/long_sum.h"
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
@@ -31,6 +32,11 @@ struct Seat {
   }
 };
 
+// Columns [begin, end) of a row.
+struct Stretch {
+  uint32_t begin, end;
+};
+
 __device__ float WeightOf(const float* weights, uint32_t column) {
   return weights ? __ldg(weights + column) : 1.0f;
 }
@@ -49,13 +55,13 @@ __device__ __forceinline__ void AtLabel(int32_t label, uint32_t column, Visitor 
 
 template <typename T, typename Shape>
 __device__ PartialStatistics<M> Scan(const StatisticsArgs& args, Shape shape, const Seat& seat,
-                                     int32_t label) {
+                                     int32_t label, Stretch stretch) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(seat.row);
   const float* weights = rows.Weights(seat.row);
   PartialStatistics<M> partial;
   Walk<T, kLoadsInFlight>(
-      seat.team, rows.Offset(seat.row), rows.Classes(),
+      seat.team, rows.Offset(seat.row), stretch.begin, stretch.end,
       [&](auto n, uint32_t column) { return Pack<T, decltype(n)::value>::Load(logits + column); },
       [&](auto pack, uint32_t column) {
         constexpr int N = decltype(pack)::kSize;
@@ -75,12 +81,16 @@ __device__ PartialStatistics<M> Scan(const StatisticsArgs& args, Shape shape, co
         partial.RaiseMax(top);
         const float shift = partial.Shift();
         if (rows.smoothing) {
+          float gap = 0;
+          float pack_weight = 0;
 #pragma unroll
           for (int i = 0; i < N; ++i) {
             const float weight = WeightOf(weights, column + i);
-            partial.gap = fmaf(weight, shift - z[i], partial.gap);
-            partial.weight += weight;
+            gap = AddWeighted<M>(gap, weight, shift - z[i]);
+            pack_weight += weight;
           }
+          partial.gap += gap;
+          partial.weight += pack_weight;
         }
         AtLabel<N>(label, column, [&](int i) {
           args.sums.label_logit[seat.row] = z[i];
@@ -102,7 +112,7 @@ struct Dual {
 
 template <typename T, typename Shape>
 __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat& seat,
-                               int32_t label) {
+                               int32_t label, Stretch stretch) {
   const Rows& rows = args.rows;
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(seat.row);
   const T* tangent = static_cast<const T*>(args.tangent) + rows.Offset(seat.row);
@@ -110,7 +120,7 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
   const float max = args.max[seat.row];
   PartialTangent partial;
   Walk<T, kLoadsInFlight / 2>(
-      seat.team, rows.Offset(seat.row), rows.Classes(),
+      seat.team, rows.Offset(seat.row), stretch.begin, stretch.end,
       [&](auto n, uint32_t column) {
         constexpr int N = decltype(n)::value;
         return Dual<T, N>{Pack<T, N>::Load(logits + column), Pack<T, N>::Load(tangent + column)};
@@ -121,13 +131,14 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           const auto logit = shape(z[i]);
+          dz[i] = logit.slope * UnlessMasked(z[i], dz[i]);
           z[i] = logit.z;
-          dz[i] *= logit.slope;
         }
         if (rows.smoothing) {
+          float gap = 0;
 #pragma unroll
-          for (int i = 0; i < N; ++i)
-            partial.gap = fmaf(-WeightOf(weights, column + i), dz[i], partial.gap);
+          for (int i = 0; i < N; ++i) gap = fmaf(-WeightOf(weights, column + i), dz[i], gap);
+          partial.gap += gap;
         }
         AtLabel<N>(label, column, [&](int i) {
           args.sums.label_logit[seat.row] = dz[i];
@@ -141,6 +152,22 @@ __device__ PartialTangent Scan(const TangentArgs& args, Shape shape, const Seat&
   return partial;
 }
 
+// This thread's part of a row, in stretches that give it one short chain of packs each.
+template <typename T, typename Partial, typename Args, typename Shape>
+__device__ Partial ScanRow(const Args& args, Shape shape, const Seat& seat, int32_t label) {
+  // The total waits here, since the scan needs all registers.
+  __shared__ WordsOf<Partial> totals[kThreads];
+  const uint32_t classes = args.rows.Classes();
+  const uint32_t length = seat.team.size * kPackSize<T> * kLongestChain;
+  for (uint32_t begin = 0;; begin += length) {
+    const uint32_t end = Min(begin + length, classes);
+    Partial partial = Scan<T>(args, shape, seat, label, {begin, end});
+    if (begin > 0) partial.Merge(BitCast<Partial>(totals[threadIdx.x]));
+    if (end == classes) return partial;
+    totals[threadIdx.x] = BitCast<WordsOf<Partial>>(partial);
+  }
+}
+
 template <typename T, typename Partial, typename Args, typename Shape>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerCore - kIsCappedTangent<Partial, Shape>))
     ReduceRows(Args args, Shape shape, RowPlan plan) {
@@ -148,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, (kBlocksPerCore - kIsCappedTangent<P
   const bool exists = seat.row < static_cast<uint32_t>(args.rows.count);
   const int32_t label = exists ? args.rows.labels[seat.row] : kSkipRow;
   Partial partial;
-  if (label != kSkipRow) partial = Scan<T>(args, shape, seat, label);
+  if (label != kSkipRow) partial = ScanRow<T, Partial>(args, shape, seat, label);
   MergeInBlock(partial, 1 << plan.lanes_log2);
   if (plan.splits > 1) {
     if (threadIdx.x == 0) static_cast<Partial*>(args.scratch)[blockIdx.x] = partial;
@@ -185,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
   const int32_t live = label == kSkipRow ? 0 : rows.Classes();
 
   Walk<Out, kLoadsInFlight * sizeof(Out) / sizeof(T)>(
-      seat.team, offset, live,
+      seat.team, offset, 0, live,
       [&](auto n, uint32_t column) { return Pack<T, decltype(n)::value>::Load(logits + column); },
       [&](auto pack, uint32_t column) {
         constexpr int N = decltype(pack)::kSize;
@@ -207,9 +234,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
       });
   if (live == rows.width) return;
   Walk<Out, 1>(
-      seat.team, offset + live, rows.width - live,
+      seat.team, offset, live, rows.width,
       [](auto n, uint32_t) { return Pack<Out, decltype(n)::value>{}; },
-      [&](auto zeros, uint32_t column) { zeros.Store(gradient + live + column); });
+      [&](auto zeros, uint32_t column) { zeros.Store(gradient + column); });
 }
 
 template <typename Partial, typename Args>

@@ -88,6 +88,19 @@ void WithTypesAndShaper(const GradientArgs& args, Visitor visit) {
   });
 }
 
+// `sum + weight * term`, where a weight of 0 adds nothing even if the term is infinite.
+template <typename M, typename Real>
+JAXLP_INLINE Real AddWeighted(Real sum, Real weight, Real term) {
+  return M::Fma(weight, weight == 0 ? Real{} : term, sum);
+}
+
+// The tangent of the stored logit `x`. That of -inf does not count, and may itself be infinite, as
+// after log(0).
+template <typename Real>
+JAXLP_INLINE Real UnlessMasked(Real x, Real tangent) {
+  return x == -kInfinity ? Real{} : tangent;
+}
+
 // The statistics of some of a row's columns. The default value stands for no columns.
 template <typename M>
 struct PartialStatistics {

@@ -112,6 +112,10 @@ struct SumArgs {
     return {row, source, Weight(slot, source)};
   }
 
+  JAXLP_INLINE float* PartialSum(int64_t slice, bool second) const {
+    return partials + (2 * slice + second) * to.width;
+  }
+
   JAXLP_INLINE int32_t SliceLength() const { return Max<int64_t>(CeilDiv(slots, max_slices), 1); }
 };
 

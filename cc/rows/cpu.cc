@@ -1,4 +1,5 @@
 // The embedding kernels that handle each slot by itself, on the CPU.
+#include "cc/base/long_sum.h"
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
@@ -35,20 +36,39 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
   }
 }
 
+// The columns whose products each lane can sum in one chain.
+constexpr int64_t kStretch = kLongestChain * kLanes;
+
+template <typename Left, typename Right>
+JAXLP_INLINE Vec ShortDot(const Left* left, const Right* right, int64_t width) {
+  Vec sum = {};
+  ForEachVector(0, width, [&](int64_t i, auto count) {
+    sum = Arithmetic::Fma(Load(left + i, count), Load(right + i, count), sum);
+  });
+  return sum;
+}
+
+template <typename Left, typename Right>
+JAXLP_INLINE float Dot(const Left* left, const Right* right, int64_t width) {
+  if (__builtin_expect(width <= kStretch, true)) return SumOfLanes(ShortDot(left, right, width));
+  Vec total = {};
+  Vec recent = {};
+  for (int64_t begin = 0; begin < width; begin += kStretch) {
+    recent += ShortDot(left + begin, right + begin, Min(kStretch, width - begin));
+    Carry(total, recent);
+  }
+  return SumOfLanes(total);
+}
+
 template <typename Left, typename Right>
 void DotRows(const DotArgs& args, int64_t begin, int64_t end) {
   const Side left = args.left, right = args.right;
   for (int64_t slot = begin; slot < end; ++slot) {
     PrefetchRow(left, slot, end);
     PrefetchRow(right, slot, end);
-    Vec sum = {};
-    if (const int32_t a = left.Row(slot), b = right.Row(slot); a >= 0 && b >= 0) {
-      ForEachVector(0, left.width, [&](int64_t i, auto count) {
-        sum = Arithmetic::Fma(Load(left.At<Left>(a) + i, count),
-                              Load(right.At<Right>(b) + i, count), sum);
-      });
-    }
-    args.out[slot] = SumOfLanes(sum);
+    const int32_t a = left.Row(slot);
+    const int32_t b = right.Row(slot);
+    args.out[slot] = a >= 0 && b >= 0 ? Dot(left.At<Left>(a), right.At<Right>(b), left.width) : 0;
   }
 }
 

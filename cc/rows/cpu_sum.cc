@@ -1,4 +1,5 @@
 // Sums of rows on the CPU.
+#include "cc/base/long_sum.h"
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
@@ -79,7 +80,10 @@ class RowSums {
                     const int64_t first = slice * slice_length_, last = first + slice_length_ - 1;
                     if (entries_.Row(first) != entries_.Row(last) || entries_.Row(first) == rows)
                       continue;
-                    SumRun(first, last + 1, /*use_partials=*/false, 0, width_, Partial(slice));
+                    for (int64_t column = 0; column < width_; column += kChunk) {
+                      SumLongRun(first, last + 1, /*use_partials=*/false, column,
+                                 Min(kChunk, width_ - column), Partial(slice) + column);
+                    }
                   }
                 });
     // The work is the list of entries, with each row before its own if all rows are written.
@@ -129,50 +133,75 @@ class RowSums {
       }
       for (int64_t column = 0; column < width_; column += kChunk) {
         const int64_t length = Min(kChunk, width_ - column);
-        SumRun(begin, end, /*use_partials=*/end - begin >= slice_length_, column, length, sums);
+        if (end - begin <= kLongestChain) {
+          SumChain(begin, end, column, length, sums);
+        } else {
+          SumLongRun(begin, end, /*use_partials=*/true, column, length, sums);
+        }
         Finish<Out>(args_, row, column, length, sums);
       }
     }
   }
 
-  // Adds up entries [begin, end) over `length` columns, as many at a time as registers hold.
-  JAXLP_INLINE void SumRun(int64_t begin, int64_t end, bool use_partials, int64_t column,
-                           int64_t length, float* sums) const {
+  // Adds up entries [begin, end) over at most a chunk of columns, in pieces: short chains and, with
+  // `use_partials`, whole slices.
+  void SumLongRun(int64_t begin, int64_t end, bool use_partials, int64_t column, int64_t length,
+                  float* sums) const {
+    Vec totals[kChunk / kLanes];
+    Vec recent[kChunk / kLanes];
+    for (int64_t v = 0; v < CeilDiv(length, kLanes); ++v) totals[v] = recent[v] = Vec{};
+    const auto add = [&](const float* piece) {
+      ForEachVector(0, length, [&](int64_t i, auto count) {
+        recent[i / kLanes] += Load(piece + i, count);
+        Carry(totals[i / kLanes], recent[i / kLanes]);
+      });
+    };
+    for (int64_t first = begin, next; first < end; first = next) {
+      const int64_t slice = first / slice_length_;
+      next = Min((slice + 1) * slice_length_, end);
+      if (use_partials && next - first == slice_length_) {
+        add(Partial(slice) + column);
+      } else {
+        next = Min(next, first + kLongestChain);
+        SumChain(first, next, column, length, sums);
+        add(sums);
+      }
+    }
+    ForEachVector(0, length,
+                  [&](int64_t i, auto count) { Store(sums + i, totals[i / kLanes], count); });
+  }
+
+  // Adds entries [begin, end) one after another, over as many columns at a time as registers hold.
+  JAXLP_INLINE void SumChain(int64_t begin, int64_t end, int64_t column, int64_t length,
+                             float* sums) const {
     int64_t done = 0;
     const auto take = [&](auto vectors) {
       for (; done + vectors * kLanes <= length; done += vectors * kLanes) {
-        SumColumns<vectors>(begin, end, use_partials, column + done, Whole{}, sums + done);
+        SumColumns<vectors>(begin, end, column + done, Whole{}, sums + done);
       }
     };
     take(std::integral_constant<int, 8>{});
     take(std::integral_constant<int, 4>{});
     take(std::integral_constant<int, 1>{});
     if (done < length)
-      SumColumns<1>(begin, end, use_partials, column + done, static_cast<int>(length - done),
-                    sums + done);
+      SumColumns<1>(begin, end, column + done, static_cast<int>(length - done), sums + done);
   }
 
   template <int kVectors, typename Count>
-  JAXLP_INLINE void SumColumns(int64_t begin, int64_t end, bool use_partials, int64_t column,
-                               Count count, float* out) const {
+  JAXLP_INLINE void SumColumns(int64_t begin, int64_t end, int64_t column, Count count,
+                               float* out) const {
     const In* matrix = args_.from.At<In>(0) + column;
     Vec sums[kVectors] = {};
-    const auto add = [&](float weight, const auto* values) {
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v)
-        sums[v] = M::Fma(M::Splat(weight), Load(values + v * kLanes, count), sums[v]);
-    };
+    static constexpr In kZeros[kVectors * kLanes] = {};
     for (int64_t i = begin; i < end; ++i) {
       const int64_t upcoming = entries_.Source(Min(i + ahead_, count_ - 1));
       PrefetchSpan(matrix + Max<int64_t>(upcoming, 0) * width_, kVectors * kLanes * sizeof(In));
-      if (use_partials && i + slice_length_ <= end && i % slice_length_ == 0) {
-        add(1, Partial(i / slice_length_) + column);
-        i += slice_length_ - 1;
-      } else {
-        static constexpr In kZeros[kVectors * kLanes] = {};
-        const int32_t source = entries_.Source(i);
-        add(entries_.Weight(i, source), source >= 0 ? matrix + source * width_ : kZeros);
-      }
+      const int32_t source = entries_.Source(i);
+      const Vec weight = M::Splat(entries_.Weight(i, source));
+      const In* values = source >= 0 ? matrix + source * width_ : kZeros;
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] = M::Fma(weight, Load(values + v * kLanes, count), sums[v]);
     }
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v], count);

@@ -1,6 +1,7 @@
 // The embedding kernels that handle each slot by itself, on CUDA.
 #include <cmath>
 
+#include "cc/base/long_sum.h"
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
 #include "cc/rows/cuda_tile.h"
@@ -44,12 +45,14 @@ __global__ void __launch_bounds__(kThreads) DotRows(DotArgs args, int lanes_log2
                 b = exists ? args.right.Row(slot) : kPadding;
   const uint32_t width = a >= 0 && b >= 0 ? args.left.width : 0;
   Total total = {};
+  float recent = 0;
 #pragma unroll 2
   for (uint32_t column = lane * N; column < width; column += lanes * N) {
     const Floats<N> x = Pack<Left, N>::Load(args.left.At<Left>(a) + column).Widen();
     const Floats<N> y = Pack<Right, N>::Load(args.right.At<Right>(b) + column).Widen();
 #pragma unroll
-    for (int i = 0; i < N; ++i) total.value = fmaf(x[i], y[i], total.value);
+    for (int i = 0; i < N; ++i) recent = fmaf(x[i], y[i], recent);
+    Carry(total.value, recent);
   }
   MergeInWarp(total, lanes);
   if (exists && lane == 0) args.out[slot] = total.value;

@@ -1,4 +1,5 @@
 // Sums of rows on CUDA: sort the entries, add up each slice, then merge the runs that cross slices.
+#include "cc/base/long_sum.h"
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/kernels.h"
 #include "cc/rows/cuda_sort.h"
@@ -13,6 +14,12 @@ template <int N>
 __device__ void Add(Floats<N>& sum, const Floats<N>& term, float weight = 1) {
 #pragma unroll
   for (int i = 0; i < N; ++i) sum[i] = fmaf(weight, term[i], sum[i]);
+}
+
+template <int N>
+__device__ void CarryEach(Floats<N>& total, Floats<N>& recent) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) Carry(total[i], recent[i]);
 }
 
 // The sorted entries, cut into slices. A run of equal rows that crosses an end of a slice leaves a
@@ -33,14 +40,10 @@ struct Slices {
   }
 };
 
-__device__ float* PartialSum(const SumArgs& args, int64_t slice, bool second, uint32_t column) {
-  return args.partials + (2 * slice + second) * args.to.width + column;
-}
-
 template <typename Out, bool kAccumulate, int N>
 __device__ void WriteRow(const SumArgs& args, int32_t row, uint32_t column, Floats<N> sum) {
   Out* to = args.to.At<Out>(row) + column;
-  if (kAccumulate) Add(sum, Pack<Out, N>::Load(to).Widen());
+  if (kAccumulate) Add(sum, Pack<Out, N>::LoadWritable(to).Widen());
   if (kAccumulate && args.seeds) {
     const Noise noise(args, row);
 #pragma unroll
@@ -64,17 +67,28 @@ __global__ void __launch_bounds__(kThreads, kAccumulate ? 3 : 4)
 
   int32_t row = slices.FirstRow(slice);
   Floats<N> sum = {};
+  // What a long run has added up before `sum`. Registers are all taken, and short runs never look.
+  __shared__ Floats<N> carried[kThreads];
+  int32_t carried_row = kPadding;
+  const auto carry = [&] {
+    if (carried_row != row) carried[threadIdx.x] = {};
+    carried_row = row;
+    CarryEach(carried[threadIdx.x], sum);
+  };
   const auto finish_run = [&] {
     if (row == args.to.rows) return;
+    if (row == carried_row) Add(sum, carried[threadIdx.x]);
     if (row == row_before || row == row_after) {
-      Pack<float, N>::Round(sum).Store(PartialSum(args, slice, row != row_before, column));
+      Pack<float, N>::Round(sum).Store(args.PartialSum(slice, row != row_before) + column);
     } else {
       WriteRow<Out, kAccumulate>(args, row, column, sum);
     }
   };
 
   constexpr int kInFlight = sizeof(Pack<In, N>) > kPackBytes ? kLoadsInFlight / 2 : kLoadsInFlight;
-  for (uint32_t first = slices.Begin(slice); first < end; first += kInFlight) {
+  const uint32_t begin = slices.Begin(slice);
+  for (uint32_t first = begin; first < end; first += kInFlight) {
+    if (first != begin && (first - begin) % kLongestChain == 0) carry();
     Entry batch[kInFlight];
     Pack<In, N> packs[kInFlight] = {};
 #pragma unroll
@@ -136,9 +150,11 @@ __global__ void __launch_bounds__(kThreads)
   for (uint32_t first = begin; first < end; first += lanes) {
     const uint32_t pack = first + threadIdx.x % lanes;
     Floats<N> sum = {};
+    Floats<N> recent = {};
 #pragma unroll 4
     for (uint32_t i = way; i < (pack < end ? length : 0); i += ways) {
-      Add(sum, Pack<float, N>::Load(PartialSum(args, run.begin + i, i == 0, pack * N)).Widen());
+      Add(recent, Pack<float, N>::Load(args.PartialSum(run.begin + i, i == 0) + pack * N).Widen());
+      CarryEach(sum, recent);
     }
     for (uint32_t half = Min(ways, 1u << BitWidth(length - 1)) / 2; half > 0; half /= 2) {
       if (way >= half && way < 2 * half) sums[threadIdx.x] = sum;

@@ -39,10 +39,18 @@ __global__ void Shuffle(const float* in, float* out, bool faulty) {
   out[threadIdx.x] = BitCast<float>(word);
 }
 
+__global__ void ReadOnly(const float* in, float* out, bool faulty) {
+  using One = Pack<float, 1>;
+  float* own = out + threadIdx.x;
+  const One zero = faulty ? One::Load(own) : One::LoadWritable(own);
+  One::Filled(zero.Widen()[0] + in[kThreads - 1 - threadIdx.x]).Store(own);
+}
+
 int Main(const std::string& name, bool faulty) {
   const auto kernel = name == "barrier"     ? Barrier
                       : name == "bounds"    ? Bounds
                       : name == "alignment" ? Alignment
+                      : name == "read_only" ? ReadOnly
                                             : Shuffle;
   std::vector<float> in(kThreads), out(kThreads);
   for (int i = 0; i < kThreads; ++i) in[i] = i + 1;

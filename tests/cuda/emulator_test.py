@@ -11,7 +11,7 @@ BUILD = support.ROOT / "build" / "tests"
 # The sanitizers are slow, so they get the tests that stress indexing.
 INDEXING = (
     "threshold or slices or pair_of_dtypes or empty or unaligned "
-    "or narrower or key_decides or handler"
+    "or narrower or key_decides or handler or Version1"
 )
 
 
@@ -55,6 +55,7 @@ class EmulatorTest(support.TestCase):
         ("bounds", "heap-buffer-overflow"),
         ("alignment", "misaligned access"),
         ("shuffle", "divergent warp"),
+        ("read_only", "read-only load of memory that the kernel writes"),
     )
     def test_finds_a_planted_fault(self, kernel, message):
         self.assert_succeeds(BUILD / "planted_faults", kernel, "sound")

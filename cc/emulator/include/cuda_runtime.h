@@ -56,7 +56,7 @@ inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int32_t atomicAdd(int32_t* target, int32_t value) { return (*target += value) - value; }
 
 template <typename T>
-T __ldg(const T* from) {
+T __ldca(const T* from) {
   jaxlp::emulator::CheckAlignment(from, sizeof(T));
   T value;
   memcpy(&value, from, sizeof(T));
@@ -64,8 +64,16 @@ T __ldg(const T* from) {
 }
 
 template <typename T>
+T __ldg(const T* from) {
+  const T value = __ldca(from);
+  jaxlp::emulator::NoteAccess(jaxlp::emulator::Access::kReadOnlyLoad, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
 void __stwb(T* to, T value) {
   jaxlp::emulator::CheckAlignment(to, sizeof(T));
+  jaxlp::emulator::NoteAccess(jaxlp::emulator::Access::kStore, to, sizeof(T));
   memcpy(to, &value, sizeof(T));
 }
 
