@@ -1,11 +1,14 @@
-// The CUDA launch plans at sizes that no test can allocate. UBSan watches the arithmetic.
+// The CUDA launch plans, and every back end's addresses, at sizes that no test can allocate. UBSan
+// watches the arithmetic.
 #include "cc/loss/plan.h"
 
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
 
+#include "cc/base/long_sum.h"
 #include "cc/cuda/launch.h"
+#include "cc/rows/cuda_fill.h"
 #include "cc/rows/plan.h"
 
 namespace jaxlp {
@@ -37,6 +40,9 @@ void CheckLoss(int element_bytes) {
   const auto reduction = loss::PlanReduction(count, width * element_bytes);
   CheckTeams(reduction);
   CHECK(reduction.splits == 1 || reduction.blocks <= loss::kMaxPartials);
+  // ScanRow's 32-bit column, after its last stretch.
+  const int64_t team = int64_t{reduction.splits} << reduction.lanes_log2;
+  CHECK(width + team * cuda::kPackBytes / element_bytes * kLongestChain < int64_t{1} << 32);
   CheckTeams(loss::PlanGradient(count, width * element_bytes));
 }
 
@@ -65,6 +71,85 @@ void CheckEmbedding() {
   CHECK(int64_t{RowsPerFillShare(count, width * 2, 9)} * 9 <= count);
 }
 
+// Stands for a buffer of any size. Addresses in it are computed, and never used.
+void* const kBuffer = reinterpret_cast<void*>(uintptr_t{1} << 20);
+
+int64_t BytesInto(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(kBuffer);
+}
+
+void CheckLossAddresses() {
+  loss::Rows rows = {};
+  rows.class_weights = static_cast<const float*>(kBuffer);
+  rows.count = count;
+  rows.width = width;
+  rows.classes = width;
+  rows.rows_per_weights = 1;
+  const int32_t last = count - 1;
+  CHECK(rows.Offset(last) == (count - 1) * width);
+  CHECK(BytesInto(rows.Weights(last)) == (count - 1) * width * 4);
+}
+
+// A stack of f32 matrices of one row each, with a slot for each.
+rows::Side StackOfRows() {
+  rows::Side side = {};
+  side.dtype = DType::kF32;
+  side.data = kBuffer;
+  side.padding_id = rows::kPadding;
+  side.rows = count;
+  side.rows_per_matrix = 1;
+  side.slots_per_matrix = 1;
+  side.width = width;
+  return side;
+}
+
+void CheckRowAddresses() {
+  const rows::Side side = StackOfRows();
+  const int32_t last = count - 1;
+  CHECK(side.Row(last) == last);
+  CHECK(side.RowBytes() == width * 4);
+  CHECK(BytesInto(side.At<float>(last)) == (count - 1) * width * 4);
+  CHECK(BytesInto(side.At<BF16>(last)) == (count - 1) * width * 2);
+
+  rows::SumArgs args = {};
+  args.to = side;
+  args.partials = static_cast<float*>(kBuffer);
+  const int64_t slice = Min<int64_t>(count, rows::kMaxSlices) - 1;
+  CHECK(BytesInto(args.PartialSum(slice, /*second=*/true)) == (2 * slice + 1) * width * 4);
+}
+
+// The last pack of the last thread of a gather.
+void CheckTile() {
+  constexpr int kPacksPerBlock = cuda::kThreads * rows::kPacksPerThread;
+  const int64_t blocks = rows::BlocksForPacks(count * width, cuda::kThreads);
+  emulator::position.threads.x = cuda::kThreads;
+  emulator::position.thread.x = cuda::kThreads - 1;
+  const auto place = cuda::FlatTile(blocks - 1, width)[rows::kPacksPerThread - 1];
+  CHECK(place.index == blocks * kPacksPerBlock - 1);
+  CHECK(place.row == place.index / width && place.pack == place.index % width);
+}
+
+// The shares of the zero fill lie end to end, and cover the table.
+void CheckFillShares() {
+  constexpr int kLaunches = 9;
+  rows::SumArgs args = {};
+  args.to = StackOfRows();
+  args.touched = static_cast<uint8_t*>(kBuffer);
+  cuda::FillShares shares(args, kLaunches);
+  if (!shares.Possible()) return;
+  int64_t covered = 0;
+  for (int share = 0; share <= kLaunches; ++share) {
+    const bool is_last = share == kLaunches;
+    const cuda::ZeroFill fill = is_last ? shares.Remainder() : shares.Next(/*touched_known=*/true);
+    const int64_t bytes = int64_t{fill.rows} * width * 4;
+    CHECK(BytesInto(fill.first_row) == covered);
+    CHECK(fill.Blocks(cuda::kThreads) ==
+          rows::BlocksForPacks(bytes / cuda::kPackBytes, cuda::kThreads));
+    covered += bytes;
+  }
+  CHECK(covered == count * width * 4);
+}
+
 __global__ void Nothing() {}
 
 void CheckGridLimit() {
@@ -89,6 +174,10 @@ void Main() {
       CheckLoss(2);
       CheckLoss(4);
       CheckEmbedding();
+      CheckLossAddresses();
+      CheckRowAddresses();
+      CheckTile();
+      CheckFillShares();
       past_2_32 += r * w > int64_t{1} << 32;
     }
   }
