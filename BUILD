@@ -51,12 +51,18 @@ cc_binary(
 
 # The rest exists only where nvcc is found.
 
-ARCHITECTURES = ["80", "90", "100", "120"]
+ARCHITECTURES = ["75", "80", "90", "100", "120"]
+
+# The PTX is the oldest, so that the driver can compile it for any other card from Turing on.
+OLDEST = ARCHITECTURES[0]
+
+# As CMake writes it, where "-real" means machine code without PTX.
+ARCHITECTURE_LIST = " ".join([OLDEST] + [number + "-real" for number in ARCHITECTURES[1:]])
 
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--ftz=true", "-Xcompiler=-fPIC,-fvisibility=hidden"] + [
     "-gencode=arch=compute_%s,code=sm_%s" % (number, number)
     for number in ARCHITECTURES
-] + ["-gencode=arch=compute_80,code=compute_80"]
+] + ["-gencode=arch=compute_%s,code=compute_%s" % (OLDEST, OLDEST)]
 
 [genrule(
     name = source + "_object",
@@ -70,7 +76,7 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--ftz=true", "-Xcompiler=-fP
     srcs = glob(["cc/ffi/cuda_*.cc"]) + [source + ".pic.o" for source in CUDA_KERNELS],
     copts = COPTS,
     linkshared = True,
-    local_defines = VERSION + ['JAXLP_CUDA_ARCHITECTURES=\\"%s\\"' % ",".join(ARCHITECTURES)],
+    local_defines = VERSION + ["JAXLP_CUDA_ARCHITECTURES='\"%s\"'" % ARCHITECTURE_LIST],
     deps = [":headers", "@local_tools//:cuda_headers", "@local_tools//:cuda_runtime", "@local_tools//:python"],
 ) for _ in [NVCC] if NVCC]
 

@@ -32,6 +32,6 @@ endif()
 if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
 else()
-  # The PTX is the oldest, so that the driver can compile it for any other card from Ampere on.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real 120-real)
+  # The PTX is the oldest, so that the driver can compile it for any other card from Turing on.
+  set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90-real 100-real 120-real)
 endif()

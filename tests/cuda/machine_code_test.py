@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jaxlp._primitives import backends
 from tests import support
 
-ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 # How many 16-byte loads the loop of each kernel has. Embedding kernels have a form for rows that
 # are not whole packs, which has the number 1 in its name and no such loads.
 WIDE_LOADS = {
@@ -35,7 +35,12 @@ class MachineCodeTest(support.TestCase):
         return self.assert_succeeds(tool("cuobjdump"), *flags, backends.cuda.__file__, PATH=path)
 
     def test_has_ptx_for_later_cards(self):
-        self.assertIn("sm_80.ptx", self.dump("--list-ptx"))
+        found = set(re.findall(r"(sm_\d+)\.ptx", self.dump("--list-ptx")))
+        self.assertEqual(found, {ARCHITECTURES[0]})
+
+    def test_variant_lists_the_code_in_cmake_notation(self):
+        oldest, *others = (name.removeprefix("sm_") for name in ARCHITECTURES)
+        self.assertEqual(backends.cuda.variant.split(), [oldest, *(f"{n}-real" for n in others)])
 
     @parameterized.parameters(*ARCHITECTURES)
     def test_no_local_memory_and_wide_loads(self, architecture):
