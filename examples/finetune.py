@@ -18,36 +18,42 @@ import tokenizers
 from examples import text, training
 from examples.transformer import Params, PlainTransformer, Transformer
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+Encoder = Callable[[str], np.ndarray]
+
+# The attention masks, and a copy of the table.
+UNUSED_ARRAYS = re.compile(r"\.attn\.(masked_)?bias$|^lm_head")
 
 
-def load(name: str) -> tuple[Params, int, Callable[[str], np.ndarray]]:
-    """The parameters, the number of heads and the tokenizer, from a folder or from Hugging Face."""
-    folder = pathlib.Path(name)
+def locate(model: str, file: str) -> pathlib.Path:
+    """One of a model's files, in its folder or from Hugging Face."""
+    if pathlib.Path(model).is_dir():
+        return pathlib.Path(model, file)
+    return pathlib.Path(huggingface_hub.hf_hub_download(model, file))
+
+
+def load_encoder(path: pathlib.Path) -> Encoder:
+    tokenizer = tokenizers.Tokenizer.from_str(text.read(path))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
+    return lambda corpus: np.array(tokenizer.encode(corpus).ids, np.int32)
+
+
+def load(name: str) -> tuple[Params, int, Encoder]:
+    """The parameters, the number of heads and the tokenizer."""
     try:
-        paths = [
-            folder / file
-            if folder.is_dir()
-            else pathlib.Path(huggingface_hub.hf_hub_download(name, file))
-            for file in FILES
-        ]
-        config = json.loads(paths[0].read_bytes())
-        arrays, tokenizer = (
-            safetensors.numpy.load_file(paths[1]),
-            tokenizers.Tokenizer.from_str(text.read(paths[2])),
-        )
+        config = json.loads(locate(name, "config.json").read_bytes())
+        if config.get("model_type") != "gpt2":
+            raise SystemExit(f"{name} is a {config.get('model_type')} model, not a gpt2.")
+        arrays = safetensors.numpy.load_file(locate(name, "model.safetensors"))
+        encode = load_encoder(locate(name, "tokenizer.json"))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise SystemExit(f"Cannot load the model {name}: {error}") from error
-    if config.get("model_type") != "gpt2":
-        raise SystemExit(f"{name} is a {config.get('model_type')} model, not a gpt2.")
     params = {
         key.removeprefix("transformer."): jnp.asarray(array, jnp.float32)
         for key, array in arrays.items()
-        if not re.search(
-            r"\.attn\.(masked_)?bias$|^lm_head", key
-        )  # Masks, and a copy of the table.
+        if not UNUSED_ARRAYS.search(key)
     }
-    return params, config["n_head"], lambda corpus: np.array(tokenizer.encode(corpus).ids, np.int32)
+    return params, config["n_head"], encode
 
 
 def top_eigenvalue(loss: training.Loss, params: Params, batch: Any, iterations: int) -> list[float]:

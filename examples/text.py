@@ -1,6 +1,5 @@
 """Reads training text, and cuts it into batches."""
 
-import codecs
 import collections
 import itertools
 import pathlib
@@ -10,52 +9,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def read(path: pathlib.Path | None) -> str:
-    """The file's text with plain newlines, or CPython's documentation. Exits if it cannot."""
+    """The text of a UTF-8 file, or CPython's documentation. Exits if it cannot."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding="utf-8-sig")  # Drops a byte-order mark, if there is one.
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise SystemExit(
-            f"{path} is not valid {encoding} at byte {error.start}. Save it as UTF-8."
-        ) from error
+        raise SystemExit(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise SystemExit(f"{path} holds NUL characters, so it is not text.")
+        raise SystemExit(f"{path} holds NUL characters, as UTF-16 does. Save it as UTF-8 text.")
     if not text.strip():
         raise SystemExit(f"{path} is empty.")
-    return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text))
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero bytes of its spaces and Latin letters.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    return (
-        "utf-8"
-        if abs(even - odd) <= max(len(data) // 20, 1)
-        else "utf-16-le"
-        if odd > even
-        else "utf-16-be"
-    )
+    return unicodedata.normalize("NFC", text)
 
 
 def words(text: str) -> list[str]:

@@ -23,22 +23,18 @@ class TextTest(support.TestCase):
         path.write_bytes(data)
         return path
 
-    @parameterized.product(
-        encoding=["utf-8", "utf-16-le", "utf-16-be"],
-        mark=["", "\ufeff"],
-        newline=["\n", "\r\n", "\r"],
-    )
-    def test_reads_files_as_saved(self, encoding, mark, newline):
-        self.assertEqual(
-            text.read(self.saved((mark + SAMPLE.replace("\n", newline)).encode(encoding))), SAMPLE
-        )
+    @parameterized.product(mark=["", "\ufeff"], newline=["\n", "\r\n", "\r"])
+    def test_reads_files_as_saved(self, mark, newline):
+        data = (mark + SAMPLE.replace("\n", newline)).encode()
+        self.assertEqual(text.read(self.saved(data)), SAMPLE)
 
     @parameterized.parameters(
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"caf\xe9!", "not valid utf-8 at byte 3"),
-        (bytes(8), "not text"),
-        (b"A stray\0 NUL.", "not text"),
+        (b"caf\xe9!", "not UTF-8.*0xe9 in position 3.*Save it as UTF-8"),
+        (SAMPLE.encode("utf-16"), "not UTF-8.*Save it as UTF-8"),
+        ("No mark.".encode("utf-16-le"), "NUL characters.*Save it as UTF-8"),
+        (b"A stray\0 NUL.", "NUL characters"),
     )
     def test_names_the_cause(self, data, message):
         self.assertRaisesRegex(SystemExit, message, text.read, self.saved(data))
@@ -88,11 +84,12 @@ class TrainingTest(support.TestCase):
 
 
 @absltest.skipUnless(
-    importlib.util.find_spec("transformers"), "needs transformers, and downloads a model"
+    importlib.util.find_spec("tokenizers"), "needs the finetune group, and downloads a model"
 )
 class PretrainedTest(support.TestCase):
     optimized = True
 
+    @absltest.skipUnless(importlib.util.find_spec("transformers"), "needs transformers")
     def test_loss_equals_that_of_transformers(self):
         import torch
         import transformers
@@ -109,6 +106,12 @@ class PretrainedTest(support.TestCase):
             params, encode(sample)[None]
         )
         self.assertAlmostEqual(float(ours), theirs.item(), delta=1e-4)
+
+    def test_tokens_are_those_of_gpt2(self):
+        from examples import finetune
+
+        encode = finetune.load_encoder(finetune.locate("distilbert/distilgpt2", "tokenizer.json"))
+        self.assert_same(encode("The dog is a good"), [464, 3290, 318, 257, 922])
 
     def test_finetune(self):
         sizes = "--steps=3", "--batch=2", "--length=32", "--iterations=8"
