@@ -5,6 +5,7 @@
 #include "cc/cpu/threads.h"
 #include "cc/loss/args.h"
 #include "cc/loss/head_args.h"
+#include "cc/loss/product_args.h"
 #include "cc/rows/args.h"
 
 namespace jaxlp::cpu {
@@ -23,6 +24,10 @@ template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
+
+// Not for Isa::kBaseline, where XLA multiplies.
+template <Isa>
+void Run(Pool& pool, const loss::ProductArgs& args);
 
 // These need Isa::kAvx512Bf16.
 void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args);

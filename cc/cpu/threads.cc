@@ -4,6 +4,9 @@
 #include <memory>
 #include <thread>
 
+#ifdef __linux__
+#include <sched.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -62,6 +65,21 @@ struct Loop {
 };
 
 }  // namespace
+
+LimitedPool::LimitedPool(Pool& pool, int64_t threads)
+    : pool_(pool), threads_(Max<int64_t>(Min(pool.Threads(), threads), 1)) {}
+
+int64_t LimitedPool::Threads() const { return threads_; }
+
+void LimitedPool::Schedule(std::function<void()> task) { pool_.Schedule(std::move(task)); }
+
+int64_t AvailableCpus() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return Max(std::thread::hardware_concurrency(), 1u);
+}
 
 // The caller works too, and waits only for tasks that are already running. Waiting for queued ones
 // would deadlock when every thread of the pool is itself inside a kernel. A helper that starts late

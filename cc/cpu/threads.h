@@ -17,6 +17,21 @@ class Pool {
   ~Pool() = default;
 };
 
+// At most `threads` of another pool's threads, for a loop whose workers each need scratch.
+class LimitedPool final : public Pool {
+ public:
+  LimitedPool(Pool& pool, int64_t threads);
+  int64_t Threads() const override;
+  void Schedule(std::function<void()> task) override;
+
+ private:
+  Pool& pool_;
+  int64_t threads_;
+};
+
+// How many CPUs this process may run on, which is what XLA sizes its pool by.
+int64_t AvailableCpus();
+
 using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end, int worker);
 void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction function,
                  const void* closure);
@@ -27,7 +42,8 @@ inline constexpr int kMaxWorkers = 64;
 // costs about as much as moving `item_bytes`. The ranges depend on the number of threads, so no
 // result may depend on them. Subnormal floats are flushed to zero, as in XLA's own CPU code.
 //
-// A body with a third argument gets a number below kMaxWorkers that no other running call has.
+// A body with a third argument gets a number that no other running call has. It is below both
+// kMaxWorkers and the pool's number of threads.
 template <typename Body>
 void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, const Body& body) {
   const RangeFunction call = [](const void* closure, int64_t begin, int64_t end, int worker) {

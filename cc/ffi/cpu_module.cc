@@ -2,6 +2,7 @@
 
 #include "cc/cpu/kernels.h"
 #include "cc/ffi/decode_head.h"
+#include "cc/ffi/decode_product.h"
 #include "cc/ffi/module.h"
 
 namespace jaxlp::ffi {
@@ -29,6 +30,19 @@ struct CpuBackend {
   }
 };
 
+// For kernels that the baseline lacks.
+template <cpu::Isa kIsa>
+struct IsaBackend {
+  using Context = xla::ThreadPool;
+
+  template <typename Args>
+  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
+    XlaPool pool(threads);
+    cpu::Run<kIsa>(pool, args);
+    return xla::Error::Success();
+  }
+};
+
 struct Bf16Backend {
   using Context = xla::ThreadPool;
 
@@ -40,6 +54,15 @@ struct Bf16Backend {
   }
 };
 
+template <cpu::Isa kIsa>
+void AddProduct(pybind11::module_& module) {
+  AddHandlers(module,
+              std::array{Target{"jaxlp_head_product", Handle<IsaBackend<kIsa>, DecodeProduct>}});
+  module.def("product_scratch_bytes", [](int64_t tokens, int64_t depth, int64_t width) {
+    return loss::ProductScratch(tokens, depth, width).BytesFor(cpu::AvailableCpus());
+  });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -48,7 +71,10 @@ PYBIND11_MODULE(_cpu, module) {
   AddHandlers(module, std::array{Target{"jaxlp_distinct", Handle<CpuBackend, DecodeDistinct>}});
   CpuBackend::isa = cpu::ChooseIsa(std::getenv("JAXLP_CPU_ISA"));
 #ifdef __x86_64__
+  if (CpuBackend::isa == cpu::Isa::kAvx2) AddProduct<cpu::Isa::kAvx2>(module);
+  if (CpuBackend::isa == cpu::Isa::kAvx512) AddProduct<cpu::Isa::kAvx512>(module);
   if (CpuBackend::isa == cpu::Isa::kAvx512Bf16) {
+    AddProduct<cpu::Isa::kAvx512Bf16>(module);
     AddHandlers(
         module,
         std::array{Target{"jaxlp_linear_forward", Handle<Bf16Backend, DecodeLinearForward>},

@@ -6,6 +6,7 @@
 
 #include "cc/cpu/convert.h"
 #include "cc/cpu/memory.h"
+#include "cc/cpu/transpose.h"
 #include "cc/loss/head_args.h"
 
 namespace jaxlp::cpu {
@@ -46,23 +47,6 @@ struct Matrix {
                       : 0;
   }
 };
-
-// Four perfect shuffles transpose sixteen vectors of sixteen words.
-JAXLP_INLINE void Transpose(__m512i (&vectors)[16]) {
-  const __m512i low = __m512i((LaneIndex() >> 1) + (LaneIndex() & 1) * 16),
-                high = __m512i(Ints(low) + 8);
-#pragma GCC unroll 4
-  for (int round = 0; round < 4; ++round) {
-    __m512i shuffled[16];
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) {
-      shuffled[2 * i] = _mm512_permutex2var_epi32(vectors[i], low, vectors[i + 8]);
-      shuffled[2 * i + 1] = _mm512_permutex2var_epi32(vectors[i], high, vectors[i + 8]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < 16; ++i) vectors[i] = shuffled[i];
-  }
-}
 
 // Takes `load(i, j)` as words [j, j + 16) of row i, and writes the transpose to `address(j, i)`.
 template <typename Load, typename Address>

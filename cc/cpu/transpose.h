@@ -1,0 +1,68 @@
+// Transposes of squares of kLanes x kLanes words, on AVX2 and AVX-512.
+#pragma once
+
+#include "cc/cpu/simd.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+#if JAXLP_ISA >= JAXLP_AVX512
+
+// Four perfect shuffles transpose sixteen vectors of sixteen words.
+JAXLP_INLINE void Transpose(__m512i (&vectors)[16]) {
+  const __m512i low = __m512i((LaneIndex() >> 1) + (LaneIndex() & 1) * 16),
+                high = __m512i(Ints(low) + 8);
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    __m512i shuffled[16];
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      shuffled[2 * i] = _mm512_permutex2var_epi32(vectors[i], low, vectors[i + 8]);
+      shuffled[2 * i + 1] = _mm512_permutex2var_epi32(vectors[i], high, vectors[i + 8]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) vectors[i] = shuffled[i];
+  }
+}
+
+JAXLP_INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to,
+                                  int64_t to_stride) {
+  __m512i vectors[16];
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) vectors[i] = _mm512_loadu_si512(from + i * from_stride);
+  Transpose(vectors);
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) _mm512_storeu_si512(to + i * to_stride, vectors[i]);
+}
+
+#else
+
+// Shuffles across the halves of a vector are slow, so the loads do that part. Two perfect shuffles
+// within the halves do the rest.
+JAXLP_INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to,
+                                  int64_t to_stride) {
+#pragma GCC unroll 2
+  for (int column = 0; column < 8; column += 4) {
+    __m256i rows[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const float* row = from + i * from_stride + column;
+      rows[i] = __m256i(_mm256_loadu2_m128(row + 4 * from_stride, row));
+    }
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; ++round) {
+      const __m256i shuffled[] = {
+          _mm256_unpacklo_epi32(rows[0], rows[2]), _mm256_unpackhi_epi32(rows[0], rows[2]),
+          _mm256_unpacklo_epi32(rows[1], rows[3]), _mm256_unpackhi_epi32(rows[1], rows[3])};
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) rows[i] = shuffled[i];
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) _mm256_storeu_ps(to + (column + i) * to_stride, __m256(rows[i]));
+  }
+}
+
+#endif
+
+}  // namespace
+}  // namespace jaxlp::cpu

@@ -1,0 +1,76 @@
+// From a custom call to the arguments of a head's product.
+#pragma once
+
+#include "cc/ffi/operands.h"
+#include "cc/loss/product_args.h"
+#include "cc/loss/product_plan.h"
+
+namespace jaxlp::ffi {
+
+// An attribute that picks one of three things by its position.
+template <typename T>
+T DecodeChoice(const xla::Dictionary& attributes, const char* name, const T (&choices)[3]) {
+  const auto position = Attribute<int64_t>(attributes, name);
+  Require(0 <= position && position < 3, name, "be 0, 1 or 2");
+  return choices[position];
+}
+
+struct MatrixShape {
+  int32_t rows, columns;
+};
+
+inline void* DecodeMatrix(const Operand& matrix, MatrixShape shape) {
+  return matrix.Matrix(matrix.FloatType(), shape.rows, shape.columns);
+}
+
+inline loss::Factor DecodeFactor(const Operand& factor, MatrixShape shape,
+                                 const xla::Dictionary& attributes, const char* rounding) {
+  return {DecodeMatrix(factor, shape), factor.FloatType(),
+          DecodeChoice(attributes, rounding, {DType::kF32, DType::kBF16, DType::kF16})};
+}
+
+inline loss::ProductArgs DecodeProduct(Operands& call, const xla::Dictionary& attributes) {
+  using loss::Product;
+  loss::ProductArgs args = {};
+  args.result =
+      DecodeChoice(attributes, "result", {Product::kLogits, Product::kHidden, Product::kHead});
+  args.head_transposed = Attribute<bool>(attributes, "head_transposed");
+  const bool makes_logits = args.result == Product::kLogits;
+  const bool makes_head = args.result == Product::kHead;
+
+  const Operand left = call.Input("left");
+  const Operand right = call.Input("right");
+  const Operand out = call.Output("out");
+  const Operand& head_array = makes_head ? out : right;
+  args.tokens = left.Leading(1);
+  args.depth = head_array.FromEnd(args.head_transposed ? 1 : 0);
+  args.width = head_array.FromEnd(args.head_transposed ? 0 : 1);
+
+  const MatrixShape hidden = {args.tokens, args.depth};
+  const MatrixShape logits = {args.tokens, args.width};
+  const MatrixShape head = args.head_transposed ? MatrixShape{args.depth, args.width}
+                                                : MatrixShape{args.width, args.depth};
+  const MatrixShape results[] = {logits, hidden, head};
+  const MatrixShape out_shape = results[static_cast<int>(args.result)];
+  args.left = DecodeFactor(left, makes_logits ? hidden : logits, attributes, "round_left");
+  args.right = DecodeFactor(right, makes_head ? hidden : head, attributes, "round_right");
+  args.out = DecodeMatrix(out, out_shape);
+  args.out_dtype = out.FloatType();
+
+  const float* addend = call.Input("addend").Optional<float>(out.Size());
+  args.add = addend != nullptr;
+  Require(!args.add || args.out_dtype == DType::kF32, "out", "be f32 if there is an addend");
+  Require(!args.add || addend == args.out, "addend", "be aliased to the result");
+  args.kept = call.Input("kept").Optional<uint8_t>(args.tokens);
+  args.class_limit = call.Input("class_limit").Optional<int32_t>(1);
+  args.scale = call.Input("scale").Optional<float>(1);
+
+  const Operand scratch = call.Output("scratch");
+  args.scratch_bytes = scratch.Size();
+  args.scratch = reinterpret_cast<char*>(scratch.Vector<uint8_t>(scratch.Size(), /*alignment=*/16));
+  const loss::ProductScratch needed(args.tokens, args.depth, args.width);
+  Require(args.scratch_bytes >= needed.BytesFor(/*threads=*/1), "scratch", "hold one worker");
+  return args;
+}
+
+}  // namespace jaxlp::ffi

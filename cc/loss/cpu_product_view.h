@@ -1,0 +1,61 @@
+// The parts of a product's arrays that count, with the kept tokens side by side.
+#pragma once
+
+#include "cc/base/dtype.h"
+#include "cc/cpu/memory.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+struct Range {
+  int64_t begin, size;
+
+  // At most `most` items, from `offset` on.
+  Range Part(int64_t offset, int64_t most) const {
+    return {begin + offset, Min(size - offset, most)};
+  }
+};
+
+// Some rows, and a run of columns, of a row-major array.
+struct View {
+  DType dtype;
+  char* data;
+  int64_t row_bytes;
+  const int32_t* row_ids;  // The array's row for each of the view's, or null if they are the same.
+  Range rows, columns;
+
+  char* Row(int64_t row) const {
+    const int64_t id = row_ids ? row_ids[rows.begin + row] : rows.begin + row;
+    return data + id * row_bytes + columns.begin * SizeOf(dtype);
+  }
+
+  // Both ranges count from the start of the whole view.
+  View Part(Range part_rows, Range part_columns) const {
+    return {dtype, data, row_bytes, row_ids, part_rows, part_columns};
+  }
+};
+
+// Fetches a view into the cache a few rows at a time, so that the wait hides behind arithmetic.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const View& view, int64_t steps)
+      : view_(view), rows_per_step_(CeilDiv(view.rows.size, steps)) {}
+
+  JAXLP_INLINE void Step() {
+    const int64_t end = Min(row_ + rows_per_step_, view_.rows.size);
+    for (; row_ < end; ++row_) {
+      const char* row = view_.Row(row_);
+      const int64_t bytes = view_.columns.size * SizeOf(view_.dtype);
+      PrefetchSpan(row, bytes);
+      Prefetch(row, bytes - 1);  // Rows need not start where a line does.
+    }
+  }
+
+ private:
+  View view_ = {};
+  int64_t rows_per_step_ = 0, row_ = 0;
+};
+
+}  // namespace
+}  // namespace jaxlp::cpu

@@ -1,0 +1,236 @@
+"""The CPU kernel for a head's three products, called directly. See cc/loss/product_args.h."""
+
+import contextlib
+import itertools
+import os
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jaxlp import _cpu
+from tests import support
+from tests.support import BF16, DTYPES, F16, F32
+
+TARGET = "jaxlp_head_product"
+ROUNDINGS = (F32, BF16, F16)  # By the attributes' values. F32 leaves a factor as it is stored.
+# The axes of left, right and out, by the attribute `result`: tokens, depth and classes.
+AXES = {"logits": ("td", "cd", "tc"), "hidden": ("tc", "cd", "td"), "head": ("tc", "td", "cd")}
+PRODUCTS = list(itertools.product(AXES, (False, True)))
+
+# (rows, columns, length) of the multiplication, around the sizes in cc/loss/product_plan.h and
+# cpu_product_tile.h. Each side is varied while the others are small.
+THRESHOLDS = (
+    (1, 1, 1),
+    (4, 8, 8),  # The tile of few rows, and AVX2's tile of one vector.
+    (5, 9, 9),
+    (6, 16, 16),  # A strip, AVX2's panel, and AVX-512's tile of one vector.
+    (7, 17, 17),
+    (48, 64, 256),  # A group, AVX-512's panel, and a pass of floats.
+    (49, 65, 257),
+    (97, 256, 512),  # A block's columns, and a pass of pairs.
+    (13, 257, 513),
+    (1056, 3, 514),  # A block's rows, with sums that last from one pass to the next.
+    (1057, 3, 1027),
+)
+
+
+def axes_of(result, transposed):
+    return [axes.replace("cd", "dc") if transposed else axes for axes in AXES[result]]
+
+
+def sizes_of(result, transposed, rows, columns, length):
+    """The size of each axis, for a multiplication of this shape."""
+    *_, out = axes_of(result, transposed)
+    return dict.fromkeys("tdc", length) | {out[0]: rows, out[1]: columns}
+
+
+def optional(value, dtype):
+    return np.zeros(0, dtype) if value is None else np.atleast_1d(np.asarray(value, dtype))
+
+
+def multiply(result, transposed, sizes, left, right, **options):
+    """Calls the kernel."""
+    *_, out_axes = axes_of(result, transposed)
+    scratch_bytes = _cpu.product_scratch_bytes(sizes["t"], sizes["d"], sizes["c"])
+    types = (
+        jax.ShapeDtypeStruct([sizes[axis] for axis in out_axes], options.get("out_dtype", F32)),
+        jax.ShapeDtypeStruct([options.get("scratch_bytes", scratch_bytes)], np.uint8),
+    )
+    addend = options.get("addend")
+    aliases = options.get("aliases", {} if addend is None else {2: 0})
+    round_left, round_right = options.get("roundings", (F32, F32))
+    attributes = {
+        "result": list(AXES).index(result),
+        "head_transposed": transposed,
+        "round_left": ROUNDINGS.index(round_left),
+        "round_right": ROUNDINGS.index(round_right),
+    }
+    out, _ = jax.ffi.ffi_call(TARGET, types, input_output_aliases=aliases)(
+        left,
+        right,
+        optional(addend, F32),
+        optional(options.get("kept"), np.uint8),
+        optional(options.get("class_limit"), np.int32),
+        optional(options.get("scale"), F32),
+        **attributes | options.get("attributes", {}),
+    )
+    return np.asarray(out)
+
+
+def where_used(axes, sizes, kept=None, class_limit=None, **_):
+    """A mask of the elements that count, for an array with these axes."""
+    used = {axis: np.ones(size, bool) for axis, size in sizes.items()}
+    if kept is not None:
+        used["t"] = kept != 0
+    if class_limit is not None:
+        used["c"] = np.arange(sizes["c"]) < class_limit
+    return np.outer(used[axes[0]], used[axes[1]])
+
+
+@contextlib.contextmanager
+def on_one_cpu():
+    if not hasattr(os, "sched_setaffinity"):
+        raise absltest.SkipTest("needs Linux")
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+class ProductKernelTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        if TARGET not in _cpu.handlers or jax.default_backend() != "cpu":
+            self.skipTest("XLA multiplies here")
+
+    def factors(self, result, transposed, sizes, dtypes=(BF16, BF16)):
+        *factor_axes, _ = axes_of(result, transposed)
+        shapes = [[sizes[axis] for axis in axes] for axes in factor_axes]
+        return [self.normal(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+    def check(self, result, transposed, sizes, dtypes=(BF16, BF16), add=False, **options):
+        """Compares with float64, with NaN wherever the kernel must not read."""
+        *factor_axes, out_axes = axes_of(result, transposed)
+        factors = self.factors(result, transposed, sizes, dtypes)
+        roundings = options.get("roundings", (F32, F32))
+        exact = []
+        for factor, axes, rounding in zip(factors, factor_axes, roundings, strict=True):
+            used = where_used(axes, sizes, **options)
+            rounded = factor.astype(F32).astype(rounding)
+            exact.append(np.where(used, rounded.astype(np.float64), 0))
+            factor[~used] = np.nan
+        used = where_used(out_axes, sizes, **options)
+        addend = self.normal(used.shape) if add else np.zeros(used.shape, F32)
+        formula = "{},{}->{}".format(*factor_axes, out_axes)
+        expected = addend + options.get("scale", 1) * np.einsum(formula, *exact, optimize=True)
+
+        out = multiply(
+            result, transposed, sizes, *factors, addend=addend if add else None, **options
+        )
+        self.assert_same(out[~used], addend[~used])
+        self.assert_close(out[used], expected[used], dtype=options.get("out_dtype", F32))
+
+    @parameterized.parameters(PRODUCTS)
+    def test_each_side_of_each_threshold(self, result, transposed):
+        for shape, dtype in itertools.product(THRESHOLDS, (BF16, F32)):
+            with self.subTest(shape=shape, dtype=dtype.name):
+                sizes = sizes_of(result, transposed, *shape)
+                self.check(result, transposed, sizes, dtypes=(BF16, dtype))
+
+    @parameterized.parameters(itertools.product(DTYPES, ROUNDINGS))
+    def test_each_type_and_rounding_on_each_side(self, dtype, rounding):
+        sizes = {"t": 19, "d": 35, "c": 21}
+        for result in ("logits", "head"):  # Sums along the rows, and across them.
+            self.check(result, False, sizes, (dtype, BF16), roundings=(rounding, F32))
+            self.check(result, False, sizes, (BF16, dtype), roundings=(F32, rounding))
+
+    @parameterized.parameters((BF16, 2.0**-8), (F16, 2.0**-11))
+    def test_factors_round_to_nearest_even(self, rounding, half_step):
+        ties = 1 + half_step * np.array([[1], [3]], F32)
+        sizes = {"t": 2, "d": 1, "c": 1}
+        one = np.ones((1, 1), BF16)
+        out = multiply("logits", False, sizes, ties, one, roundings=(rounding, F32))
+        self.assert_same(out, [[1], [1 + 4 * half_step]])
+
+    @parameterized.parameters(BF16, F16)
+    def test_result_is_rounded_once(self, dtype):
+        sizes = {"t": 7, "d": 1100, "c": 37}
+        arguments = ("logits", False, sizes, *self.factors("logits", False, sizes))
+        wide = multiply(*arguments, scale=0.3)
+        self.assert_same(multiply(*arguments, scale=0.3, out_dtype=dtype), wide.astype(dtype))
+
+    @parameterized.parameters(PRODUCTS)
+    def test_dropped_tokens_and_classes_are_not_read(self, result, transposed):
+        sizes = {"t": 900, "d": 21, "c": 600}
+        kept = self.rng.choice([0, 1, 255], sizes["t"])
+        options = {"kept": kept, "class_limit": 531, "scale": -0.75}
+        self.check(result, transposed, sizes, out_dtype=BF16, **options)
+        self.check(result, transposed, sizes, (F32, F16), add=True, **options)
+
+    @parameterized.parameters(PRODUCTS)
+    def test_nan_scale_reaches_only_what_counts(self, result, transposed):
+        sizes = {"t": 5, "d": 3, "c": 11}
+        options = {"kept": np.array([0, 1, 1, 0, 1]), "class_limit": 9, "scale": np.nan}
+        self.check(result, transposed, sizes, **options)
+        self.check(result, transposed, sizes, add=True, **options)
+
+    @parameterized.parameters(PRODUCTS)
+    def test_nothing_or_everything_counts(self, result, transposed):
+        sizes = {"t": 5, "d": 3, "c": 11}
+        for add in (False, True):
+            self.check(result, transposed, sizes, add=add, kept=np.zeros(5))
+            for class_limit in (-4, 0, 11, 2**31 - 1):
+                self.check(result, transposed, sizes, add=add, class_limit=class_limit)
+
+    @parameterized.parameters(PRODUCTS)
+    def test_empty_axes(self, result, transposed):
+        for axis in "tdc":
+            self.check(result, transposed, {"t": 5, "d": 3, "c": 11} | {axis: 0})
+
+    @parameterized.parameters(PRODUCTS)
+    def test_one_worker_gives_the_same_bits(self, result, transposed):
+        sizes = {"t": 530, "d": 140, "c": 700}
+        arguments = (result, transposed, sizes, *self.factors(result, transposed, sizes))
+        with on_one_cpu():
+            for_one = _cpu.product_scratch_bytes(*sizes.values())
+        alone = multiply(*arguments, scratch_bytes=for_one)
+        self.assert_same(multiply(*arguments, scratch_bytes=8 * for_one), alone)
+        with self.assertRaisesRegex(Exception, "scratch must hold one worker"):
+            multiply(*arguments, scratch_bytes=for_one - 1)
+
+    def test_scratch_is_small(self):
+        self.assertLess(_cpu.product_scratch_bytes(8, 8, 8), 32 << 10)
+        with on_one_cpu():
+            large = _cpu.product_scratch_bytes(4096, 4096, 50_000)
+            self.assertLess(large, 2 << 20)
+            self.assertEqual(_cpu.product_scratch_bytes(4096, 4096, 10**9), large)
+            self.assertEqual(_cpu.product_scratch_bytes(4096 + 10**6, 4096, 50_000), large + 4e6)
+
+    @parameterized.parameters(
+        ("left must match", {"left": np.ones((5, 4), BF16)}),
+        ("left must be bf16, f16 or f32", {"left": np.ones((5, 3), np.int32)}),
+        ("right must have more axes", {"right": np.ones(3, BF16)}),
+        ("right must match", {"right": np.ones((2, 11, 3), BF16)}),
+        ("out must match", {"right": np.ones((12, 3), BF16)}),
+        ("out must be bf16, f16 or f32", {"out_dtype": np.int32}),
+        ("addend must match", {"addend": np.ones((5, 10)), "aliases": {}}),
+        ("addend must be aliased", {"addend": np.ones((5, 11)), "aliases": {}}),
+        ("out must be f32", {"addend": np.ones((5, 11)), "aliases": {}, "out_dtype": BF16}),
+        ("kept must match", {"kept": np.ones(4)}),
+        ("class_limit must match", {"class_limit": [1, 2]}),
+        ("scale must match", {"scale": [1, 2]}),
+        ("result must be 0, 1 or 2", {"attributes": {"result": 3}}),
+        ("round_left must be 0, 1 or 2", {"attributes": {"round_left": -1}}),
+        ("round_right must be 0, 1 or 2", {"attributes": {"round_right": 3}}),
+    )
+    def test_bad_call_is_refused(self, message, change):
+        sound = {"left": np.ones((5, 3), BF16), "right": np.ones((11, 3), BF16)}
+        with self.assertRaisesRegex(Exception, f"jaxlp: {message}"):
+            multiply("logits", False, {"t": 5, "d": 3, "c": 11}, **sound | change)
+
+
+if __name__ == "__main__":
+    absltest.main()
