@@ -78,39 +78,29 @@ class Worker {
         right_(left_ + space_.left_words),
         sums_(right_ + space_.right_words) {}
 
-  // `next` is only fetched, and may be empty.
-  void Run(const Pass& pass, const Pass& next) {
+  // The start of `next`, which may be empty, is fetched on the way.
+  void Run(const Pass& pass, const Pass& next) const {
     const Packer& left = product_.left;
     const Packer& right = product_.right;
+    const bool only_pass = pass.sum.size == product_.length;
+    const auto left_group = [&](const Pass& of, int64_t row) {
+      return left.Part(of.rows.Part(row, kGroupRows), of.sum);
+    };
     right.PackRight(right.Part(pass.columns, pass.sum), right_, space_.panel_length);
-    const int64_t panels = CeilDiv(pass.columns.size, kPanelColumns);
     for (int64_t row = 0; row < pass.rows.size; row += kGroupRows) {
-      const Range group = pass.rows.Part(row, kGroupRows);
-      left.PackLeft(left.Part(group, pass.sum), left_, space_.left_stride);
-
-      const int64_t tiles = CeilDiv(group.size, kStripRows) * panels;
-      const int64_t rows_to_go = pass.rows.size - row;
-      const View next_group =
-          rows_to_go > kGroupRows
-              ? left.Part(pass.rows.Part(row + kGroupRows, kGroupRows), pass.sum)
-              : left.Part(next.rows.Part(0, kGroupRows), next.sum);
-      next_left_ = Lookahead(next_group, tiles);
-      // Any earlier, and it would leave the cache again.
-      if (row == Max<int64_t>(RoundUp(pass.rows.size, kGroupRows) - 2 * kGroupRows, 0)) {
-        const int64_t tiles_to_go = CeilDiv(rows_to_go, kStripRows) * panels;
-        next_right_ = Lookahead(right.Part(next.columns, next.sum), tiles_to_go);
-      }
-
-      const bool only_pass = pass.sum.size == product_.length;
-      MultiplyGroup({group, pass.columns, pass.sum},
-                    only_pass ? sums_ : sums_ + row * space_.sums_stride);
+      left.PackLeft(left_group(pass, row), left_, space_.left_stride);
+      const bool last_group = row + kGroupRows >= pass.rows.size;
+      const View upcoming = last_group ? left_group(next, 0) : left_group(pass, row + kGroupRows);
+      const Pass group = {pass.rows.Part(row, kGroupRows), pass.columns, pass.sum};
+      MultiplyGroup(group, only_pass ? sums_ : sums_ + row * space_.sums_stride, upcoming);
     }
   }
 
  private:
-  void MultiplyGroup(const Pass& group, float* sums) {
+  void MultiplyGroup(const Pass& group, float* sums, const View& upcoming) const {
     const bool last_pass = group.sum.begin + group.sum.size == product_.length;
     const int64_t panels = CeilDiv(group.columns.size, kPanelColumns);
+    Lookahead left_ahead(upcoming, CeilDiv(group.rows.size, kStripRows) * panels);
     Tile tile = {};
     tile.strip_stride = space_.left_stride;
     tile.sums_stride = space_.sums_stride;
@@ -118,14 +108,13 @@ class Worker {
     tile.add = group.sum.begin > 0;
     for (int64_t row = 0; row < group.rows.size; row += kStripRows) {
       const View out = product_.out.Part(group.rows.Part(row, kStripRows), group.columns);
-      Lookahead next_out = last_pass ? Lookahead(out, panels) : Lookahead();
+      Lookahead out_ahead(out, panels);
       float* strip_sums = sums + row * space_.sums_stride;
       tile.strip = left_ + row * space_.left_stride;
       tile.rows = out.rows.size;
       for (int64_t column = 0; column < group.columns.size; column += kPanelColumns) {
-        next_left_.Step();
-        next_right_.Step();
-        next_out.Step();
+        left_ahead.Step();
+        if (last_pass) out_ahead.Step();
         tile.panel = right_ + column * space_.panel_length;
         tile.sums = strip_sums + column;
         tile.columns = group.columns.size - column;
@@ -158,7 +147,6 @@ class Worker {
   const Multiplication& product_;
   loss::Workspace space_;
   float *left_, *right_, *sums_;
-  Lookahead next_left_, next_right_;
 };
 
 // `scratch` has `worker_bytes` for each of the pool's threads.
@@ -168,7 +156,7 @@ inline void MultiplyInBlocks(Pool& pool, const Multiplication& product, char* sc
   const Schedule schedule(product, pool.Threads());
   constexpr int64_t kBlockBytes = 1 << 20;  // The pool has only threads that are worth waking.
   ParallelFor(pool, schedule.Blocks(), kBlockBytes, [&](int64_t begin, int64_t end, int number) {
-    Worker worker(product, scratch + number * worker_bytes);
+    const Worker worker(product, scratch + number * worker_bytes);
     const int64_t last = end * schedule.PassesPerBlock() - 1;
     for (int64_t index = begin * schedule.PassesPerBlock(); index <= last; ++index) {
       worker.Run(schedule.PassAt(index), index < last ? schedule.PassAt(index + 1) : Pass{});

@@ -85,14 +85,20 @@ class Packer {
     return Pairs() && sums_along_rows_ ? CeilDiv(part.columns.size, 2) : part.columns.size;
   }
 
+  JAXLP_INLINE void Read(const View& part, int64_t row, float* words) const {
+    // The runs are too short for the hardware to see where the next one starts.
+    constexpr int64_t kRowsAhead = 8;
+    if (row + kRowsAhead < part.rows.size) part.Fetch(row + kRowsAhead);
+    read_(part.Row(row), part.columns.size, words);
+  }
+
   JAXLP_INLINE void ReadLine(const View& part, int64_t line, float* words) const {
-    const int64_t size = part.columns.size;
-    if (!PairsSpanRows()) return read_(part.Row(line), size, words);
+    if (!PairsSpanRows()) return Read(part, line, words);
     alignas(kCacheLine) float second[kMaxLineWords];
     const bool has_second = 2 * line + 1 < part.rows.size;
-    read_(part.Row(2 * line), size, words);
-    if (has_second) read_(part.Row(2 * line + 1), size, second);
-    for (int64_t i = 0; i < size; i += kLanes) {
+    Read(part, 2 * line, words);
+    if (has_second) Read(part, 2 * line + 1, second);
+    for (int64_t i = 0; i < part.columns.size; i += kLanes) {
       // A bf16 is the upper half of its float.
       const Words upper = has_second ? Words(Load(second + i)) : Words{};
       Store(words + i, Vec(upper | Words(Load(words + i)) >> 16));

@@ -29,6 +29,18 @@ struct View {
     return data + id * row_bytes + columns.begin * SizeOf(dtype);
   }
 
+  // Into L2 only, since L1 holds what the tiles are working on.
+  JAXLP_INLINE void Fetch(int64_t row) const {
+    constexpr int kForReading = 0, kIntoL2 = 2;
+    const char* begin = Row(row);
+    const int64_t bytes = columns.size * SizeOf(dtype);
+    for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+      __builtin_prefetch(begin + offset, kForReading, kIntoL2);
+    }
+    // A row that starts inside a line may reach into one more.
+    if (bytes > 0) __builtin_prefetch(begin + bytes - 1, kForReading, kIntoL2);
+  }
+
   // Both ranges count from the start of the whole view.
   View Part(Range part_rows, Range part_columns) const {
     return {dtype, data, row_bytes, row_ids, part_rows, part_columns};
@@ -38,23 +50,18 @@ struct View {
 // Fetches a view into the cache a few rows at a time, so that the wait hides behind arithmetic.
 class Lookahead {
  public:
-  Lookahead() = default;
   Lookahead(const View& view, int64_t steps)
       : view_(view), rows_per_step_(CeilDiv(view.rows.size, steps)) {}
 
   JAXLP_INLINE void Step() {
     const int64_t end = Min(row_ + rows_per_step_, view_.rows.size);
-    for (; row_ < end; ++row_) {
-      const char* row = view_.Row(row_);
-      const int64_t bytes = view_.columns.size * SizeOf(view_.dtype);
-      PrefetchSpan(row, bytes);
-      Prefetch(row, bytes - 1);  // Rows need not start where a line does.
-    }
+    for (; row_ < end; ++row_) view_.Fetch(row_);
   }
 
  private:
-  View view_ = {};
-  int64_t rows_per_step_ = 0, row_ = 0;
+  View view_;
+  int64_t rows_per_step_;
+  int64_t row_ = 0;
 };
 
 }  // namespace
