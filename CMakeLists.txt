@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(jaxlp LANGUAGES CXX)
 
 option(JAXLP_TESTS "Build the emulator and the C++ tests instead of the product" OFF)
+option(JAXLP_EMULATE_AVX512 "Build a CPU module for tests, whose AVX-512 runs on any x86-64" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -41,7 +42,19 @@ if(JAXLP_TESTS)
   return()
 endif()
 
-pybind11_add_module(_cpu cc/ffi/cpu_module.cc cc/cpu/isa.cc cc/cpu/threads.cc)
+set(detect cc/cpu/detect.cc)
+set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+set(avx512_bf16 ${avx512} -mavx512bf16)
+if(JAXLP_EMULATE_AVX512)
+  set(detect cc/emulator/avx512/detect.cc)
+  # The folder's immintrin.h hides the compiler's. It checks its arguments with `assert`.
+  set(avx512 "-I${PROJECT_SOURCE_DIR}/cc/emulator/avx512" -march=native -UNDEBUG)
+  set(avx512_bf16 ${avx512})
+  add_compile_options(-Wno-psabi) # No wide vector is passed from one compilation to another.
+  set(PYTHON_MODULE_EXTENSION .so)
+endif()
+
+pybind11_add_module(_cpu cc/ffi/cpu_module.cc cc/cpu/isa.cc cc/cpu/threads.cc ${detect})
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 install(TARGETS _cpu DESTINATION jaxlp)
 
@@ -56,9 +69,8 @@ endfunction()
 add_cpu_kernels(BASELINE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(AVX2 -mavx2 -mfma -mf16c)
-  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   add_cpu_kernels(AVX512 ${avx512})
-  add_cpu_kernels(AVX512_BF16 ${avx512} -mavx512bf16)
+  add_cpu_kernels(AVX512_BF16 ${avx512_bf16})
 endif()
 
 if(CMAKE_CUDA_COMPILER)

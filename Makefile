@@ -4,16 +4,22 @@ BIN := $(CURDIR)/build/venv/bin
 NATIVE := CMakeLists.txt $(wildcard cc/*/*.* cc/*/*/*.*)
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
 
-.PHONY: test test-cuda demo bench lint gpu-check
+.PHONY: test test-cuda test-avx512 demo bench lint gpu-check
 
 test: build/has-test
-	$(PYTEST) --ignore=tests/cuda $(ARGS)
+	$(PYTEST) --ignore=tests/cuda --ignore=tests/avx512 $(ARGS)
 
 # The emulator, the machine code and the H100 compilation. Needs nvcc, but no GPU.
 test-cuda: build/has-test build/has-cuda-test
 	PATH="$(BIN):$$PATH" cmake -S . -B build/tests -G Ninja -DJAXLP_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/cmake --build build/tests
 	JAX_PLATFORMS=cpu $(PYTEST) tests/cuda $(ARGS)
+
+# The AVX-512 kernels with their instructions emulated. Needs any x86-64 CPU, and no nvcc.
+test-avx512: build/has-avx512-test
+	JAXLP_CUDA=off PATH="$(BIN):$$PATH" cmake -S . -B build/avx512 -G Ninja -DJAXLP_EMULATE_AVX512=ON -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build build/avx512
+	JAX_PLATFORMS=cpu JAXLP_TEST_EMULATOR=$(CURDIR)/build/avx512/_cpu.so $(PYTEST) tests/avx512 $(ARGS)
 
 demo: build/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -42,6 +48,11 @@ build/has-kernels: $(NATIVE) pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet build/wheel/*.whl
 	$(BIN)/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
 	cp build/venv/lib/*/site-packages/jaxlp/*.so jaxlp/
+	touch $@
+
+# These tests bring their own module, so a change to a kernel need not rebuild the wheel.
+build/has-avx512-test: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --group avx512-test
 	touch $@
 
 .PRECIOUS: build/has-%

@@ -1,7 +1,7 @@
 """Sets up JAX for the suite, before any test imports it.
 
-With JAXLP_TEST_EMULATOR naming a build of cc/emulator/module.cc, the CUDA sources stand in for the
-CPU kernels.
+JAXLP_TEST_EMULATOR may name a module that stands in for the CPU kernels: the CUDA sources on their
+emulator, or the build whose AVX-512 is emulated.
 """
 
 import importlib.util
