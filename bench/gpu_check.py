@@ -20,6 +20,12 @@ from typing import Any
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "gpu-check"
 TIME_LIMIT_SECONDS = 470
+KERNEL_TESTS = (
+    "tests/loss",
+    "tests/rows",
+    "tests/stored",
+    *(f"tests/operations/{name}_test.py" for name in ("handlers", "huge", "transformations")),
+)
 # Small cases that between them reach every kernel. None has a matrix product: under the sanitizer,
 # a test with one hung.
 SANITIZED_TESTS = "each_threshold or slices or masked_classes or key_decides or narrower"
@@ -128,11 +134,11 @@ def main() -> int:
         "xdist.plugin",
     )
     workers = f"--numprocesses={max((os.cpu_count() or 1) // 2, 2)}"
-    check.stage("tests", *pytest, workers, "tests/kernels", seconds=150)
+    check.stage("tests", *pytest, workers, *KERNEL_TESTS, seconds=150)
 
     def sanitize(tool: str) -> None:
         flags = "--error-exitcode=1", "--kernel-name=kns=jaxlp", "--report-api-errors=no"
-        tests = *pytest, "-k", SANITIZED_TESTS, "tests/kernels"
+        tests = *pytest, "-k", SANITIZED_TESTS, *KERNEL_TESTS
         check.stage(tool, "compute-sanitizer", f"--tool={tool}", *flags, *tests, seconds=50)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -60,7 +60,11 @@ def _workload(
         )
         exact = exact + jax.tree.leaves(results)[-1] * len(part) / (tokens - ignored)
 
-    losses = {"jaxlp": jaxlp.linear_cross_entropy, "JAX": _plain, "JAX with lax.map": _mapped}
+    losses: dict[str, Function] = {
+        "jaxlp": jaxlp.linear_cross_entropy,
+        "JAX": _plain,
+        "JAX with lax.map": _mapped,
+    }
     in_jax = {
         name: _differentiated(mode, f, jax.jvp, jax.value_and_grad) for name, f in losses.items()
     }

@@ -7,6 +7,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 import jaxlp
+from jaxlp._core.arguments import are_floats
 
 __all__ = ["Embed"]
 
@@ -16,10 +17,13 @@ class Embed(nnx.Embed):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         table = self.embedding[...]
-        if self.promote_dtype is dtypes.promote_dtype:  # That would cast the whole table.
-            rows = jaxlp.embedding(table, inputs, dtype=self.dtype)
-        else:
-            rows = jaxlp.embedding(
-                self.promote_dtype((table,), dtype=self.dtype, inexact=False)[0], inputs
-            )
-        return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
+        dtype = self.dtype
+        if self.promote_dtype is not dtypes.promote_dtype:  # Flax's own would cast the whole table.
+            (table,) = self.promote_dtype((table,), dtype=dtype, inexact=False)
+            dtype = None
+        if not are_floats(table.dtype, dtype):
+            return super().__call__(inputs, out_sharding)
+        rows = jaxlp.embedding(table, inputs, dtype=dtype)
+        if out_sharding is None:
+            return rows
+        return jax.sharding.auto_axes(lambda rows: rows, out_sharding=out_sharding)(rows)

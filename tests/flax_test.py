@@ -5,8 +5,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from flax import linen, nnx
+from jax.sharding import AxisType
 
 import jaxlp
 from tests import support
@@ -47,6 +48,35 @@ class FlaxTest(support.TestCase):
             self.assert_same(
                 *(layer.apply(variables, rows, method="attend") for layer in (ours, theirs))
             )
+
+    @parameterized.parameters(
+        ({"param_dtype": jnp.float8_e4m3fn},),
+        ({"param_dtype": jnp.float8_e4m3fn, "dtype": BF16},),
+        ({"param_dtype": jnp.int8},),
+        ({"dtype": jnp.float8_e4m3fn},),
+    )
+    def test_other_dtypes_are_left_to_flax(self, options):
+        def counting(key, shape, dtype):
+            return jnp.arange(15).reshape(shape).astype(dtype)
+
+        options = options | {"embedding_init": counting}
+        layer = jaxlp.linen.Embed(5, 3, **options)
+        for rows in (
+            jaxlp.nnx.Embed(5, 3, rngs=nnx.Rngs(0), **options)(IDS),
+            layer.apply(layer.init(jax.random.key(0), IDS), IDS),
+        ):
+            self.assertEqual(rows.dtype, options.get("dtype", options.get("param_dtype")))
+            self.assert_same(rows, np.arange(15).reshape(5, 3)[IDS])
+
+    @parameterized.parameters(AxisType.Auto, AxisType.Explicit)
+    def test_out_sharding(self, kind):
+        with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])):
+            theirs, ours = (layer(5, 4, rngs=nnx.Rngs(0)) for layer in (nnx.Embed, jaxlp.nnx.Embed))
+            spec = jax.P(None, None, "x")
+            rows = self.run_kernels(["gather"], lambda ids: ours(ids, out_sharding=spec), IDS)
+            expected = jax.jit(lambda ids: theirs(ids, out_sharding=spec))(IDS)
+        self.assertEqual(jax.typeof(rows), jax.typeof(expected))
+        self.assert_same(rows, expected)
 
     def test_gradient_of_a_frequent_id(self):
         layer = jaxlp.nnx.Embed(2, 1, dtype=BF16, rngs=nnx.Rngs(0))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -58,6 +59,11 @@ def specifies(
         return run
 
     return decorate
+
+
+def are_floats(*dtypes: DTypeLike | None) -> bool:
+    """Whether jaxlp takes all of those that are given."""
+    return all(dtype is None or np.dtype(dtype) in FLOATS for dtype in dtypes)
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
@@ -197,9 +203,9 @@ def _integer_array(name: str, value: Data) -> Array | np.ndarray:
 
 def _narrowed(wide: Array | np.ndarray, special: int | None) -> Array | np.ndarray:
     """`special` becomes -1, and any other value outside `[0, MAX_COUNT]` becomes -2."""
-    where = jnp.where if isinstance(wide, Array) else np.where
-    narrow = where((wide >= 0) & (wide <= MAX_COUNT), wide.astype(np.int32), -2)
-    return narrow if special is None else where(wide == wide.dtype.type(special), -1, narrow)
+    xp: ModuleType = jnp if isinstance(wide, Array) else np
+    narrow = xp.where((wide >= 0) & (wide <= MAX_COUNT), wide.astype(np.int32), -2)
+    return narrow if special is None else xp.where(wide == wide.dtype.type(special), -1, narrow)
 
 
 _narrowed_on_device = compiled("special")(_narrowed)

@@ -19,6 +19,7 @@ from jaxlp._core.types import (
     is_float,
     omit,
     pick,
+    rows_at,
     sum_dtype,
     varying_axes,
     varying_over,
@@ -146,10 +147,7 @@ class _Plan:
 
         def step(index: Array, results: Arrays) -> Arrays:
             members = jax.lax.dynamic_slice_in_dim(order, index * self.size, self.size)
-            inputs = {
-                name: array.at[members].get(mode="fill", fill_value=0)
-                for name, array in pick(x, self.per_token).items()
-            }
+            inputs = {n: _rows(array, members) for n, array in pick(x, self.per_token).items()}
             found = self._step(x | inputs, omit(results, self.per_token))
             return found | {
                 name: results[name].at[members].set(_as_bits(rows), mode="drop")
@@ -173,6 +171,11 @@ class _Plan:
         varying = varying_axes(*x.values())
         shapes = {name: [self.sizes[axis] for axis in self.axes[name]] for name in results}
         return {n: varying_over(varying, jnp.zeros(shapes[n], self._dtype(n))) for n in results}
+
+
+def _rows(array: Array, members: Array) -> Array:
+    inside = jnp.expand_dims(members < array.shape[0], range(1, array.ndim))
+    return jnp.where(inside, rows_at(array, members), jnp.zeros((), array.dtype))
 
 
 def _as_bits(array: Array) -> Array:

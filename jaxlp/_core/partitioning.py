@@ -58,7 +58,8 @@ class ShardedOperation(Operation):
 
     def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
         signature = self.signature(x)
-        dtypes = [type_.dtype for type_ in (*x.values(), *signature.results.values())]
+        dtypes = [type_.dtype for type_ in x.values()]
+        dtypes += [result.dtype for result in signature.results.values()]
         kernels = None if F64 in dtypes else _kernels_for(platform, ctx)
         exported = ctx.module_context.lowering_parameters.for_export
         call = _Call(self, signature, x, Shard(kernels, platform, exported, signature.sizes(x)))

@@ -99,6 +99,22 @@ def resharded(array: Array, spec: Spec = ()) -> Array:
     return jax.sharding.reshard(array, sharding)
 
 
+def rows_at(array: Array, *index: Array) -> Array:
+    """`array[index]`, sharded like the index, which leaves out at most the last axis.
+
+    Inside a `shard_map` that leaves Auto axes open, XLA aborts the process if those split both the
+    indexed axis and the result. So there the result is whole.
+    """
+    sharding = out_sharding(spec_of(index[-1]), *index, array)
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (mesh.manual_axes and mesh.auto_axes):
+        return array.at[index].get(mode="clip", out_sharding=sharding)
+    array = jax.lax.with_sharding_constraint(array, jax.P(*[jax.P.UNCONSTRAINED] * len(index)))
+    index = jax.lax.with_sharding_constraint(index, jax.P())
+    rows = array.at[index].get(mode="clip", out_sharding=sharding)
+    return jax.lax.with_sharding_constraint(rows, jax.P())
+
+
 def varying_axes(*arrays: Array | int) -> frozenset[Hashable]:
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import mean_of, times
-from jaxlp._core.types import Arrays, out_sharding, resharded, spec_of
+from jaxlp._core.types import Arrays, resharded, rows_at
 from jaxlp._loss.arguments import Options, Targets
 from jaxlp._loss.types import NO_LABEL, SKIP_ROW, Labels, Statistics
 
@@ -107,9 +107,7 @@ def _label_weights(labels: Labels) -> Array:
     """A bad label counts as 1."""
     if labels.class_weights is None:
         return jnp.array(1.0)
-    sharding = out_sharding(spec_of(labels.labels), labels.labels, labels.class_weights)
-    in_range = jnp.maximum(labels.labels, 0)
-    at_label = labels.class_weights.at[in_range].get(out_sharding=sharding)
+    at_label = rows_at(labels.class_weights, jnp.maximum(labels.labels, 0))
     return jnp.where(labels.labels >= 0, at_label, 1)
 
 

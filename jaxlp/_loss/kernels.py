@@ -11,7 +11,7 @@ from jaxlp._core import backends
 from jaxlp._core.body import TOKENS, VOCABULARY
 from jaxlp._core.kernel import Buffer, Kernel, call
 from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, F32, INT32, Arrays, Shape, is_symbolic
+from jaxlp._core.types import BF16, F32, INT32, Arrays, Shape, Size, is_symbolic
 from jaxlp._loss import plain
 from jaxlp._loss.types import Labels, Projection, RowOptions, Statistics, Sums
 
@@ -96,7 +96,7 @@ def _gradient(
 def _product(
     result: str, x: Arrays, projection: Projection, classes: Split, dtype: np.dtype
 ) -> Array:
-    sizes = {}
+    sizes: dict[str, Size] = {}
     left, right = (name for name in ("logits", "hidden", "head") if name != result)
     for name in (left, right):
         sizes.update(zip(projection.axes[name], x[name].shape, strict=True))

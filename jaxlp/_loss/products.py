@@ -138,7 +138,7 @@ class Products:
     ) -> Arrays:
         """The same, when each row of fp16 `d_logits` counts in its own power of two."""
         units = units[:, None]
-        found = {}
+        found: Arrays = {}
         if "hidden" in totals:
             factors = pick(x, ["head", KEPT])
             d_hidden = units * self._product("hidden", self.wide, logits=d_logits, **factors)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.types import Size, out_sharding, resharded
+from jaxlp._core.types import Size, resharded, rows_at
 from jaxlp._rows.sums import SumRows
 from jaxlp._rows.types import Side, Source
 
@@ -84,4 +84,4 @@ class RaggedBags:
         bags = self.of_slot + 1  # Where there are no bags, `of_slot` is -1.
         tops = jnp.full((self.sound.size + 1, rows.shape[-1]), lowest, rows.dtype)
         tops = tops.at[bags].max(resharded(rows), indices_are_sorted=True)
-        return tops.at[bags].get(out_sharding=out_sharding((), rows))
+        return rows_at(tops, bags)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import max_dim
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import F16, F32, Shape, Size, out_sharding, spec_of, sum_dtype
+from jaxlp._core.types import F16, F32, Shape, Size, out_sharding, rows_at, spec_of, sum_dtype
 from jaxlp._rows.types import Side, Sink, Source
 
 
@@ -36,9 +36,7 @@ def _read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array
     if 0 in matrices.shape[:-1]:  # JAX refuses to index an empty axis, even for no slots.
         sizes = matrices.shape[:-1]
         matrices = jnp.pad(matrices, [(0, int(size == 0)) for size in sizes] + [(0, 0)])
-    index = (*_stack_index(ids, matrices.ndim - 2), ids)
-    sharding = out_sharding(spec_of(ids), ids, matrices)
-    rows = matrices.at[index].get(mode="clip", out_sharding=sharding).astype(dtype)
+    rows = rows_at(matrices, *_stack_index(ids, matrices.ndim - 2), ids).astype(dtype)
     return jnp.where(named, rows, jnp.where(padding, 0, jnp.array(bad, dtype))), named
 
 

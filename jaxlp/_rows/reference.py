@@ -10,7 +10,7 @@ from jax import Array
 from jaxlp import _rows
 from jaxlp._core.arguments import Data, compiled, specifies
 from jaxlp._core.arithmetic import mean_of, positions
-from jaxlp._core.types import Size, out_sharding, resharded, spec_of, sum_dtype
+from jaxlp._core.types import Size, resharded, rows_at, spec_of, sum_dtype
 from jaxlp._rows import plain
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.lookup import Lookup, check_lookup, limit_norm, scale_tangent
@@ -49,9 +49,7 @@ def _take(matrix: Array, ids: Array) -> Array:
     inside = (ids >= 0) & (ids < matrix.shape[0])
     if matrix.shape[0] == 0:
         matrix = jnp.pad(matrix, [(0, 1), (0, 0)])
-    sharding = out_sharding(spec_of(ids), ids, matrix)
-    rows = matrix.at[jnp.where(inside, ids, 0)].get(out_sharding=sharding)
-    return jnp.where(inside[..., None], rows, 0)
+    return jnp.where(inside[..., None], rows_at(matrix, jnp.where(inside, ids, 0)), 0)
 
 
 def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
@@ -128,9 +126,9 @@ def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:
     """A NaN counts as the largest."""
     rows = jax.lax.stop_gradient(rows)
     group = bag_of + 1
-    top = jax.ops.segment_max(rows, group, bags + 1)[group]
+    top = _take(jax.ops.segment_max(rows, group, bags + 1), group)
     slot = jnp.where((rows == top) | jnp.isnan(rows), positions(rows.shape, 0), rows.shape[0])
-    return slot == jax.ops.segment_min(slot, group, bags + 1)[group]
+    return slot == _take(jax.ops.segment_min(slot, group, bags + 1), group)
 
 
 @compiled("lookup")

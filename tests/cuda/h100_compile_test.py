@@ -98,7 +98,7 @@ class H100CompileTest(support.TestCase):
         limit = 16.8e9 / 3  # A third of what plain JAX takes.
         for tokens in (32768, 131072):
             scratch = self.check(
-                [*LOSS, "sum_rows"],
+                LOSS,
                 limit,
                 step,
                 ((tokens, DEPTH), BF16),
@@ -140,7 +140,15 @@ class H100CompileTest(support.TestCase):
             sum(t.size > 2 * TOKENS * 256 for t in transfers), 2 * (specs[0] != P())
         )
 
-    def test_without_cuda_kernels_warns_once_and_takes_the_reference(self):
+    def test_card_without_code_warns_and_takes_jax_numpy(self):
+        partitioning.warn_once.cache_clear()
+        with (
+            absltest.mock.patch.object(backends.cuda, "variant", "100-real"),
+            self.assertWarnsRegex(RuntimeWarning, "compute capability 9.0"),
+        ):
+            self.check([], 2**20, jax.grad(tied_loss), ((97, 8), BF16), ((5,), np.int32))
+
+    def test_without_cuda_kernels_warns_once_and_takes_jax_numpy(self):
         partitioning.warn_once.cache_clear()
         types = ((99, 8), BF16), ((5,), np.int32)
         with absltest.mock.patch.object(backends, "cuda", None):

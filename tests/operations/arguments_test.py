@@ -84,6 +84,23 @@ class ArgumentsTest(support.TestCase):
         ):
             self.assertRaisesRegex(ValueError, message, jaxlp.embedding_bag, MATRIX, **arguments)
 
+    def test_options_may_be_concrete_arrays(self):
+        options = {
+            "logit_scale": 1 / jnp.sqrt(32.0),
+            "softcap": np.array(2),
+            "z_loss": jnp.bfloat16(1),
+        }
+        options |= {"label_smoothing": F32.type(0.5), "num_classes": jnp.int32(3)}
+        exact = oracle.CrossEntropy(MATRIX, [0, 1, 2], **{n: x.item() for n, x in options.items()})
+        loss, _ = jaxlp.cross_entropy(MATRIX, [0, 1, 2], return_aux=jnp.array(True), **options)
+        self.assert_close(loss, exact.loss)
+        rows = jaxlp.embedding(MATRIX, [0, 7], padding_idx=jnp.array(7), max_norm=jnp.array(99.0))
+        self.assert_same(rows, [MATRIX[0], np.zeros(4)])
+
+    def test_cap_that_overflows_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "^softcap "):
+            jaxlp.cross_entropy(MATRIX, [0, 1, 2], softcap=1e-30, logit_scale=1e10)
+
     def test_traced_option_is_refused(self):
         with self.assertRaisesRegex(TypeError, "^softcap must be a Python number"):
             jax.jit(lambda cap: jaxlp.cross_entropy(MATRIX, [0, 1, 2], softcap=cap))(30.0)
@@ -132,7 +149,7 @@ class ArgumentsTest(support.TestCase):
             self.assert_same(jaxlp.cross_entropy(MATRIX[0], jnp.uint32(2**32 - 100)), NAN)
 
     @parameterized.parameters(F32, np.dtype(np.float64))
-    def test_with_x64_only_float64_takes_the_reference(self, dtype):
+    def test_with_x64_only_float64_leaves_the_kernels(self, dtype):
         table, ids = self.normal((7, 4), dtype), self.integers((5, 2), 7).astype(np.int64)
 
         def loss(table):

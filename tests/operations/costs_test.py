@@ -7,6 +7,7 @@ import dataclasses
 import re
 
 import jax
+import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
@@ -111,29 +112,33 @@ class CostTestCase(support.TestCase):
         self.assertLessEqual(scratch(job, *how, **options) / MIB, limit / MIB)
 
 
-class ScratchTest(CostTestCase):
-    @parameterized.product(name=list(JOBS), transformation=[value, gradients, tangent])
-    def test_no_more_than_plain_jax(self, name, transformation):
-        self.assert_no_larger(JOBS[name], transformation)
-
-    @parameterized.parameters(name for name in JOBS if "loss" in name or "entropy" in name)
-    def test_hessian_product(self, name):
-        self.assert_no_larger(JOBS[name], hessian_product)
-
-    @parameterized.parameters(
-        (name, argument)
-        for name, job in JOBS.items()
-        for argument in job.types
-        if not name.startswith("linear_loss_") or argument == "hidden"
+def cases(names, variants):
+    return parameterized.named_parameters(
+        (f"{name}_{getattr(variant, '__name__', variant)}", JOBS[name], variant)
+        for name in names
+        for variant in variants(name)
     )
-    def test_vmap_over_each_argument(self, name, argument):
-        for transformation in (value, gradients):
-            self.assert_no_larger(JOBS[name], transformation, mapped, [argument])
 
-    @parameterized.parameters(name for name in JOBS if "loss" in name or "entropy" in name)
-    def test_scan(self, name):
-        names = [n for n in JOBS[name].types if n not in ("head", "bias")]
-        self.assert_no_larger(JOBS[name], gradients, scanned, names)
+
+def mappable(name):
+    """The other forms of the linear loss differ from the first only in what they keep."""
+    return ["hidden"] if name.startswith("linear_loss_") else JOBS[name].types
+
+
+class ScratchTest(CostTestCase):
+    @cases(JOBS, lambda _: [value, gradients, tangent, hessian_product])
+    def test_no_more_than_plain_jax(self, job, transformation):
+        self.assert_no_larger(job, transformation)
+
+    @cases(JOBS, mappable)
+    def test_vmap(self, job, argument):
+        for transformation in (value, gradients):
+            self.assert_no_larger(job, transformation, mapped, [argument])
+
+    @cases([name for name in JOBS if "labels" in JOBS[name].types], lambda _: [gradients])
+    def test_scan(self, job, transformation):
+        names = [name for name in job.types if name not in ("head", "bias")]
+        self.assert_no_larger(job, transformation, scanned, names)
 
     def test_jacobians_do_not_copy_the_logits(self):
         logits, labels = (JOBS["cross_entropy"].types[name] for name in ("logits", "labels"))

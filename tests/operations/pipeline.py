@@ -18,14 +18,17 @@ def sparse_step(table, ids):
 
 FUNCTIONS = {
     "embedding": jaxlp.embedding,
-    "counted embedding": lambda t, ids: jaxlp.embedding(t, ids, scale_grad_by_freq=True),
-    "bags": lambda t, ids: jaxlp.embedding_bag(t, ids, weights=t[0, 0] * ids / 512, mode="mean"),
+    "counted embedding": lambda t, ids: jaxlp.embedding(t, ids.ravel(), scale_grad_by_freq=True),
+    "bags": lambda t, ids: jaxlp.embedding_bag(t, ids, weights=t[0, 0] * ids / 4096),
     "ragged bags": lambda t, ids: jaxlp.embedding_bag(t, ids.ravel(), [0, 9, 64], mode="max"),
     "sparse step": sparse_step,
+    "few tokens": lambda t, ids: jaxlp.linear_cross_entropy(t[:4], t, ids[:, 0], chunk_size=2) / 9,
     "loss": lambda t, ids: jaxlp.cross_entropy(t.T, ids[:2].ravel(), class_weights=t[:, 0]) / 9,
-    "linear loss": lambda t, ids: jaxlp.linear_cross_entropy(t[ids] / 9, t, ids, chunk_size=16) / 9,
+    "linear loss": lambda t, ids: (
+        jaxlp.linear_cross_entropy(t[:64] / 9, t, ids.ravel(), chunk_size=16) / 9
+    ),
 }
-TABLE_SPECS = (P("tensor"), P(None, "tensor"), P("data", "tensor"))
+TABLE_SPECS = (P("tensor"), P(None, "tensor"), P("tensor", "data"))
 
 
 def main():
