@@ -31,6 +31,24 @@ def _in_torch(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) ->
     return torch.nn.functional.cross_entropy(hidden @ head.T, labels)
 
 
+def _jax_in_f32(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
+    return _plain(hidden.astype(jnp.float32), head.astype(jnp.float32), labels)
+
+
+def _torch_in_f32(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return _in_torch(hidden.float(), head.float(), labels)
+
+
+def _torch_peers() -> dict[str, Function]:
+    """On a CPU f32 may be the faster. Without bf16 instructions, bf16 takes minutes."""
+    peers = {}
+    if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        peers |= workload.eager_and_compiled(_in_torch)
+    if DEVICE == "cpu":
+        peers |= {f"{n} in f32": f for n, f in workload.eager_and_compiled(_torch_in_f32).items()}
+    return {name: workload.with_gradients(f, 2) for name, f in peers.items()}
+
+
 def _differentiated(mode: str, loss: Function, jvp: Function, grad: Function) -> Function:
     """Takes the point, the labels, and then a tangent if `mode` needs one."""
     if mode == "tangent":
@@ -65,12 +83,10 @@ def _workload(
         "JAX": _plain,
         "JAX with lax.map": _mapped,
     }
+    if DEVICE == "cpu":
+        losses["JAX in f32"] = _jax_in_f32
     in_jax = {
         name: _differentiated(mode, f, jax.jvp, jax.value_and_grad) for name, f in losses.items()
-    }
-    in_torch = {
-        name: workload.with_gradients(f, 2)
-        for name, f in workload.eager_and_compiled(_in_torch).items()
     }
     flops = (9 if mode == "Hessian product" else 3) * 2 * (tokens - ignored) * depth * classes
     least_bytes = 2 * sum(x.nbytes for x in point)
@@ -79,7 +95,7 @@ def _workload(
         least_bytes,
         exact,
         in_jax,
-        in_torch if against_torch else {},
+        _torch_peers() if against_torch else {},
         flops,
     )
 
@@ -92,7 +108,9 @@ def suite() -> Suite:
         ("tangent", tokens, 768, 50257, 0, False),
         ("Hessian product", tokens, 768, 50257, 0, False),
     ]
-    if DEVICE == "cuda":
+    if DEVICE == "cpu":  # With this many tokens, the loop sums the head's gradient over chunks.
+        cases.append(("gradients", 4096, 768, 50257, 0, True))
+    else:
         cases.append(("gradients", 32768, 4096, 128256, 0, False))
     return {
         "linear {}, {} x {} x {}".format(*case)

@@ -71,6 +71,10 @@ class Body:
         """A plain JAX function."""
         raise NotImplementedError
 
+    def floats_held(self, shard: Shard, derivatives: Sequence["Derivative"]) -> int:
+        """About how many f32 values it holds for each token of a chunk, before derivatives."""
+        return shard.split(VOCABULARY).length
+
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         """Work on an input, or a derivative of one, that is done once before the loop.
 
@@ -134,6 +138,11 @@ class Derivative(Body):
     @property
     def derivatives(self) -> Sequence["Derivative"]:
         return (*self.inner.derivatives, self)
+
+    def floats_held(self, shard: Shard, derivatives: Sequence["Derivative"]) -> int:
+        """Each derivative doubles them, except that a first gradient is mostly in 16 bits."""
+        doubles = isinstance(self, Jvp) or len(self.derivatives) > 1
+        return self.inner.floats_held(shard, derivatives) * (2 if doubles else 1)
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         return self.inner.prepare(chunk, name, array)

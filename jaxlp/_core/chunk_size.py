@@ -1,11 +1,11 @@
-"""How many tokens the loop takes at once, given that a body holds an f32 row of VOCABULARY each."""
+"""How many tokens the loop takes at once."""
 
 import math
 from collections.abc import Sequence
 
 from jax.core import min_dim
 
-from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Body, Vjp
+from jaxlp._core.body import KEPT, TOKENS, Body
 from jaxlp._core.signature import Shard, Sizes
 from jaxlp._core.types import Size, is_symbolic
 
@@ -30,7 +30,7 @@ def choose_chunk_size(
     def f32_bytes(name: str) -> int:
         return 4 * math.prod(sizes[axis] for axis in body.axes[name] if axis != TOKENS)
 
-    held = 4 * sizes[VOCABULARY] * _rows_held(body)
+    held = 4 * body.floats_held(shard, body.derivatives)
     arrays = [name for name in (*inputs, *body.results) if name != KEPT]
     copied = sum(f32_bytes(name) for name in arrays if body.is_per_token(name))
     totals = [name for name in body.results if not body.is_per_token(name)]
@@ -41,17 +41,12 @@ def choose_chunk_size(
 
     budget = _CPU_BYTES if on_cpu else _GPU_BYTES
     size = count if count * held <= budget else max(budget // (held + copied), 1)
-    # Plain JAX may hold all its rows in 16 bits. A third of them in f32 take no more room.
-    if copied < held or not on_cpu:
-        size = min(size, max(-(-count // 3), fewest))
+    # Plain JAX may hold everything in 16 bits. A part of it in f32 takes no more room, unless the
+    # copies outweigh what is saved. On a CPU they also take too long.
+    if copied < held or (copied < 2 * held and not on_cpu):
+        parts = 3 if 2 * copied < held else 4
+        size = min(size, max(-(-count // parts), fewest))
     if _TILE < size < count:  # Whole tiles of the products, shared evenly among the chunks.
         chunks = -(-count // (size - size % _TILE))
         size = -(-count // (_TILE * chunks)) * _TILE
     return min(size, count)
-
-
-def _rows_held(body: Body) -> int:
-    """Each derivative doubles them, but a first gradient is mostly narrower than f32."""
-    derivatives = body.derivatives
-    starts_in_reverse = bool(derivatives) and isinstance(derivatives[0], Vjp)
-    return 2 ** (len(derivatives) - starts_in_reverse)

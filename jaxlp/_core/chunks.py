@@ -17,6 +17,7 @@ from jaxlp._core.types import (
     Arrays,
     Size,
     is_float,
+    is_symbolic,
     omit,
     pick,
     rows_at,
@@ -46,14 +47,22 @@ def run(
     size = choose_chunk_size(body, shard, sizes, count, list(x), chunk_size)
     whole = size == count
 
+    # A GPU would have to wait for the host to count the kept tokens. And packing moves the tokens'
+    # rows, which does not pay where those are as long as the vocabulary.
+    row_lengths = [
+        math.prod(shard.shape(body.axes[name][1:])) for name in per_token if name != KEPT
+    ]
+    long_rows = not is_symbolic(*sizes.values()) and max(row_lengths) >= sizes[VOCABULARY]
+    packed = shard.platform == "cpu" and not whole and not long_rows
+
     def is_final(name: str) -> bool:
-        all_tokens = whole or name in per_token
+        # To scatter 16-bit rows on a CPU, XLA would widen the whole array each time.
+        all_tokens = whole or (name in per_token and not packed)
         all_examples = set(examples) <= set(axes[name])
         all_entries = VOCABULARY in axes[name] or not shard.split(VOCABULARY).axes
         return all_tokens and all_examples and all_entries
 
     final = {name: dtype for name, dtype in body.results.items() if is_final(name)}
-    packed = shard.platform == "cpu" and not whole
     chunk = Chunk(shard, vocabulary, body.derivatives, packed, final)
     prepared = {name: body.prepare(chunk, name, array) for name, array in x.items()}
     prepared[KEPT] = shard.unpad(x[KEPT], leading, False)
@@ -130,19 +139,39 @@ class _Plan:
             results = self._step(flat(x), flat(totals))
         else:
             start = flat(self._zeros(x, self.body.results)) | omit(totals, self.per_token)
-            results = self._over_chunks(flat(x), start)
+            loop = self._over_kept_tokens if self.chunk.packed else self._over_slices
+            results = loop(flat(x), start)
             results = added(results, flat(pick(totals, self.per_token)))
         rows = pick(results, self.per_token)
         return results | {n: array.reshape((*shape, *array.shape[1:])) for n, array in rows.items()}
 
-    def _over_chunks(self, x: Arrays, start: Arrays) -> Arrays:
+    def _over_slices(self, x: Arrays, start: Arrays) -> Arrays:
         (count,) = x[KEPT].shape
-        # A token that is ignored, or past the end, reads zeros and writes nothing.
-        order = jnp.where(x[KEPT], jnp.arange(count, dtype=jnp.int32), count)
-        needed: Array | Size = count
-        if self.chunk.packed:  # A GPU would have to wait for the host to count.
-            order = jnp.sort(order)
-            needed = x[KEPT].sum(dtype=jnp.int32)
+        chunks = -(-count // self.size)
+        # The first chunk takes the remainder. It ignores its other tokens, and the next one
+        # overwrites their results.
+        remainder = count - (chunks - 1) * self.size
+
+        def step(index: Array, results: Arrays) -> Arrays:
+            end = remainder + index * self.size
+            begin = jnp.maximum(end - self.size, 0)
+            inputs = {
+                name: jax.lax.dynamic_slice_in_dim(array, begin, self.size)
+                for name, array in pick(x, self.per_token).items()
+            }
+            inputs[KEPT] &= jnp.arange(self.size) < end
+            found = self._step(x | inputs, omit(results, self.per_token))
+            return found | {
+                name: jax.lax.dynamic_update_slice_in_dim(results[name], rows, begin, axis=0)
+                for name, rows in pick(found, self.per_token).items()
+            }
+
+        return jax.lax.fori_loop(0, chunks, step, start)
+
+    def _over_kept_tokens(self, x: Arrays, start: Arrays) -> Arrays:
+        (count,) = x[KEPT].shape
+        # A place past the last kept token reads zeros, and writes nothing.
+        order = jnp.sort(jnp.where(x[KEPT], jnp.arange(count, dtype=jnp.int32), count))
         order = jnp.pad(order, (0, self.size), constant_values=count)
 
         def step(index: Array, results: Arrays) -> Arrays:
@@ -150,14 +179,12 @@ class _Plan:
             inputs = {n: _rows(array, members) for n, array in pick(x, self.per_token).items()}
             found = self._step(x | inputs, omit(results, self.per_token))
             return found | {
-                name: results[name].at[members].set(_as_bits(rows), mode="drop")
+                name: results[name].at[members].set(rows, mode="drop")
                 for name, rows in pick(found, self.per_token).items()
             }
 
-        rows = pick(start, self.per_token)
-        bits = {name: _as_bits(array) for name, array in rows.items()}
-        results = jax.lax.fori_loop(0, -(-needed // self.size), step, start | bits)
-        return results | {name: results[name].view(array.dtype) for name, array in rows.items()}
+        chunks = -(-x[KEPT].sum(dtype=jnp.int32) // self.size)
+        return jax.lax.fori_loop(0, chunks, step, start)
 
     def _step(self, x: Arrays, totals: Arrays) -> Arrays:
         results = self.body.step(self.chunk, x, totals)
@@ -176,8 +203,3 @@ class _Plan:
 def _rows(array: Array, members: Array) -> Array:
     inside = jnp.expand_dims(members < array.shape[0], range(1, array.ndim))
     return jnp.where(inside, rows_at(array, members), jnp.zeros((), array.dtype))
-
-
-def _as_bits(array: Array) -> Array:
-    """On the CPU, XLA widens a whole array of 16-bit floats to write some of its rows."""
-    return array.view(jnp.uint16) if array.dtype.itemsize == 2 else array

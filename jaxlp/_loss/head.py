@@ -1,18 +1,18 @@
 """Losses of the logits that a head makes, as bodies for the loop over chunks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, added
-from jaxlp._core.signature import Axes
+from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, added
+from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.types import BF16, F16, Arrays, omit, pick, varying_axes, varying_over
 from jaxlp._loss import fused
-from jaxlp._loss.products import PARAMETERS, Products, fp16_unit
+from jaxlp._loss.products import PARAMETERS, Products, copies_held, fp16_unit
 from jaxlp._loss.statistics import RowGradient, RowStatistics, merged, row_operands
 from jaxlp._loss.types import SKIP_ROW, Labels, Projection, RowOptions, Statistics, Sums
 
@@ -37,6 +37,9 @@ class HeadLoss(Body):
     def axes(self) -> Mapping[str, Axes]:
         per_token = dict.fromkeys(("labels", *self.results), (TOKENS,))
         return {**per_token, **self.projection.axes, "class_weights": ("all_classes",)}
+
+    def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
+        return super().floats_held(shard, derivatives) + copies_held(shard, derivatives)
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         if name == "head" and fused.applies(chunk, self.projection):

@@ -7,19 +7,18 @@ three products.
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arguments import MAX_COUNT
-from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, DTypes, Jvp
+from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, DTypes, Jvp, Vjp
 from jaxlp._core.loop import Loop
-from jaxlp._core.signature import Axes
+from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.total import TOTAL, WEIGHTS, Total
 from jaxlp._core.types import Arrays, is_symbolic, omit, pick, sum_dtype, varying_axes, varying_over
 from jaxlp._loss.head import HeadLoss, Passes
-from jaxlp._loss.products import PARAMETERS, Products
+from jaxlp._loss.products import PARAMETERS, Products, copies_held
 from jaxlp._loss.types import Projection
 
 
@@ -61,7 +60,7 @@ class HeadTotal(Total):
         first = self.loop.of(_WithLogitsGradient(loss, self.term), like_the_term)
         y = first(**x, **{WEIGHTS: weights})
         # The slope is <d_logits, tangent of the logits>, and its transpose is the two products.
-        second = dataclasses.replace(first.of(_AlongLogits(loss.projection)), chunk_size=MAX_COUNT)
+        second = dataclasses.replace(first.of(_AlongLogits(loss.projection)), chunk_size=None)
         inputs = pick(x, [*PARAMETERS, KEPT]) | pick(y, ["logits"])
         _, slope = second.differentiated(Jvp(second.body, with_results=False), inputs, dx)
         return omit(y, ["logits"]), slope[TOTAL]
@@ -104,6 +103,11 @@ class _AlongLogits(Body):
     @property
     def results(self) -> DTypes:
         return {TOTAL: sum_dtype(self.projection.dtype)}
+
+    def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
+        only_pulled = isinstance(derivatives[0], Vjp)  # Then the logits are never made.
+        logits = 0 if only_pulled else super().floats_held(shard, derivatives)
+        return logits + copies_held(shard, derivatives)
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         return Products(self.projection, chunk).prepare(name, array)

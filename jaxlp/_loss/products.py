@@ -8,18 +8,18 @@ so their derivatives of every order are again these three.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import magnitude
-from jaxlp._core.body import KEPT, Chunk, Vjp, added, origin
+from jaxlp._core.body import KEPT, TOKENS, Chunk, Derivative, Vjp, added, origin
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, F16, Arrays, Types, is_symbolic, omit, pick, sum_dtype
+from jaxlp._core.types import BF16, F16, F32, Arrays, Types, is_symbolic, omit, pick, sum_dtype
 from jaxlp._loss import kernels
 from jaxlp._loss.types import Projection
 
@@ -48,6 +48,11 @@ class Product(ShardedOperation):
         return Signature(operands, {self.result: Result(axes[self.result], self.dtype)})
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
+        all_f32 = self.projection.dtype == self.projection.head_dtype == F32
+        if self.result == "logits" and all_f32 and shard.sizes[TOKENS] == 1:
+            shard = dataclasses.replace(
+                shard, kernels=None
+            )  # XLA reads the head without packing it.
         found = kernels.product(shard, self.result, x, self.projection, self.classes, self.dtype)
         return {self.result: found}
 
@@ -104,8 +109,9 @@ class Products:
         if self.chunk.shard.platform != "cuda" or is_symbolic(classes.length):
             return array
         # Tensor cores need aligned rows. XLA would pad and slice the logits instead, in each chunk.
+        multiple = 128 if classes.length % 8 and classes.length > 4096 else 8
         padding = [(0, 0)] * array.ndim
-        padding[axis] = (0, -classes.length % 128 if classes.length % 8 else 0)
+        padding[axis] = (0, -classes.length % multiple)
         return jnp.pad(array, padding)
 
     def logits(self, x: Arrays) -> Array:
@@ -155,6 +161,12 @@ class Products:
 
     def _product(self, result: str, dtype: np.dtype, **operands: Array | None) -> Array:
         return Product(result, self.projection, self.chunk.vocabulary, dtype)(**operands)[result]
+
+
+def copies_held(shard: Shard, derivatives: Sequence[Derivative]) -> int:
+    """For `Body.floats_held`. On the way back, XLA holds rows like `hidden` beside its products."""
+    any_gradient = any(isinstance(derivative, Vjp) for derivative in derivatives)
+    return 2 * shard.sizes["depth"] if any_gradient and not kernels.product.runs_on(shard) else 0
 
 
 def fp16_unit(bound: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType
 
 import jaxlp
@@ -52,6 +53,13 @@ def transposed(function):
 @absltest.skipUnless(importlib.util.find_spec("jax_cuda13_plugin"), "needs jax-cuda13-plugin")
 class H100CompileTest(support.TestCase):
     optimized = True
+
+    def setUp(self):
+        super().setUp()
+        # Without a card, what the persistent cache holds cannot be loaded again.
+        self.addCleanup(compilation_cache.reset_cache)
+        self.enterContext(support.configured(enable_compilation_cache=False))
+        compilation_cache.reset_cache()
 
     def check(self, kernels, scratch, function, *types, **options):
         compiled = compile_for_one(function, *types, **options)

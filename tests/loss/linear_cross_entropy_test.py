@@ -114,10 +114,10 @@ class LinearCrossEntropyTest(LinearTestCase):
 
     @parameterized.product(
         sizes=[
-            (1, 2, 2),
+            (1, 2, 3),
             (7, 63, 191),  # They leave out an odd depth.
             (193, 66, 193),  # One more than a group of tokens, a panel and a block.
-            (9, 1026, 70),  # Two passes over the depth.
+            (9, 1026, 1030),  # Two passes over the depth.
             (1027, 30, 70),  # Two passes over the tokens.
             (12, 32, 3073),  # Two waves.
         ],

@@ -162,7 +162,8 @@ class ArgumentsTest(support.TestCase):
         with jax.enable_x64():
             lowered = jax.jit(jax.value_and_grad(loss)).lower(table)
             value, gradient = lowered.compile()(table)
-        self.assertEqual(bool(support.kernels_in(lowered.as_text())), dtype == F32)
+        on_floats = support.kernels_in(lowered.as_text()) - {"distinct"}
+        self.assertEqual(bool(on_floats), dtype == F32)
         exact = oracle.LinearCrossEntropy(oracle.f64(table)[ids].mean(1), table, 0, ids[:, 0])
         d_hidden, d_head, _ = exact.gradients()
         self.assert_close(value, exact.loss, dtype=dtype)

@@ -132,6 +132,8 @@ class ScratchTest(CostTestCase):
 
     @cases(JOBS, mappable)
     def test_vmap(self, job, argument):
+        if job is JOBS["linear_loss_of_few_tokens"] and not support.PRODUCT_KERNELS:
+            self.skipTest("a known limit: XLA's CPU products cannot add to a total in place")
         for transformation in (value, gradients):
             self.assert_no_larger(job, transformation, mapped, [argument])
 
