@@ -28,7 +28,8 @@ void ReadRow(const char* row, int64_t size, float* words) {
 
 using RowReader = void (*)(const char* row, int64_t size, float* words);
 
-// One side of a product. Its outer axis is the one that is not summed.
+// One side of a product. Its outer axis is the one that is not summed. It sums along rows if the
+// terms of a sum lie side by side in memory. With `pairs` a word is two bf16, otherwise an f32.
 class Packer {
  public:
   Packer(View view, DType rounding, bool sums_along_rows, bool pairs)

@@ -58,7 +58,7 @@ JAXLP_INLINE void MultiplyFloats(const Tile& tile) {
   }
 }
 
-// Not inlined, so that the loop has all the registers to itself.
+// Tiles are not inlined, so that their loops have all the registers to themselves.
 __attribute__((noinline)) inline void MultiplyFloatTile(const Tile& tile) {
   constexpr int kFewRows = 4;  // With fewer, each sum would only wait for its last addition.
   if (tile.columns <= kLanes) return MultiplyFloats<kStripRows, 1>(tile);
@@ -67,7 +67,7 @@ __attribute__((noinline)) inline void MultiplyFloatTile(const Tile& tile) {
 }
 
 #if JAXLP_ISA == JAXLP_AVX512_BF16
-inline void MultiplyPairTile(const Tile& tile) {
+__attribute__((noinline)) inline void MultiplyPairTile(const Tile& tile) {
   static_assert(kStripRows == kTileRows && kPanelColumns == kPanel);
   const Matrix strip = {reinterpret_cast<const BF16*>(tile.strip), 2 * tile.strip_stride, tile.rows,
                         2 * tile.words};

@@ -41,7 +41,7 @@ struct View {
     if (bytes > 0) __builtin_prefetch(begin + bytes - 1, kForReading, kIntoL2);
   }
 
-  // Both ranges count from the start of the whole view.
+  // The ranges count from the first row and column that are used, as `rows` and `columns` do.
   View Part(Range part_rows, Range part_columns) const {
     return {dtype, data, row_bytes, row_ids, part_rows, part_columns};
   }
