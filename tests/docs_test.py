@@ -12,7 +12,7 @@ from tests import support
 
 class DocsTest(support.TestCase):
     def check(self, text, name):
-        names = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp}
+        names = {"__name__": __name__, "jax": jax, "jnp": jnp, "jaxlp": jaxlp}
         examples = doctest.DocTestParser().get_doctest(
             text.replace("```", ""), names, name, None, 0
         )
@@ -26,7 +26,7 @@ class DocsTest(support.TestCase):
         self.check(jaxlp.testing.assert_accurate.__doc__, "assert_accurate")
 
     def test_pages(self):
-        for page in ("README.md", "docs/api.md", "docs/sharding.md"):
+        for page in ("README.md", "docs/api.md", "docs/sharding.md", "docs/architecture.md"):
             self.check((support.ROOT / page).read_text(), page)
 
 

@@ -81,11 +81,7 @@ class Tokens(NamedTuple):
 
 def token_losses(statistics: Statistics, labels: Labels, options: Options) -> Arrays:
     """Each token's `loss` before its weight, with its `nll`, `lse` and `argmax`."""
-    bad = labels.labels == NO_LABEL
-    # A bad label's NaN is a factor, so that it reaches the row's tangent and gradient too.
-    poison = jnp.where(bad, jnp.array(jnp.nan, statistics.max.dtype), 1)
-    nll, log_sum = _log_softmax_terms(statistics, has_label=~bad)
-    nll *= poison
+    nll, log_sum = log_softmax_terms(statistics, labels)
     lse = statistics.max + log_sum
 
     label_weights = _label_weights(labels)
@@ -96,7 +92,8 @@ def token_losses(statistics: Statistics, labels: Labels, options: Options) -> Ar
     if smoothing > 0:
         classes = options.rows.classes.total
         all_weights = classes if labels.class_weights is None else labels.class_weights.sum()
-        loss += smoothing / classes * (all_weights * log_sum + statistics.sums.gap) * poison
+        spread = all_weights * log_sum + statistics.sums.gap  # sum(class_weights * (lse - z))
+        loss += smoothing / classes * spread * _poison(labels, nll.dtype)
     if options.z_loss:
         loss += options.z_loss * label_weights * lse * lse
     loss = jnp.where(labels.labels == SKIP_ROW, 0, loss)
@@ -111,16 +108,21 @@ def _label_weights(labels: Labels) -> Array:
     return jnp.where(labels.labels >= 0, at_label, 1)
 
 
-def _log_softmax_terms(statistics: Statistics, has_label: Array) -> tuple[Array, Array]:
+def log_softmax_terms(statistics: Statistics, labels: Labels) -> tuple[Array, Array]:
     """Returns `lse - z[y]` and `lse - max`, with derivatives that do not cancel.
 
     Sums are measured from the label's logit where that is the maximum. Its own term is then exactly
     1, and a loss near zero is `log1p(rest)`, with all its digits.
     """
     rest, label_logit, _ = statistics.sums
-    margin = jnp.where(has_label, label_logit - statistics.max, -jnp.inf)
+    margin = jnp.where(labels.labels != NO_LABEL, label_logit - statistics.max, -jnp.inf)
     on_top = margin == 0
     shift = jnp.where(on_top, margin, 0)
     below = jnp.where(on_top, 0, margin)
     log_sum = jnp.log1p(rest * jnp.exp(-shift) + (jnp.exp(below) - 1))
-    return log_sum - below, log_sum + shift
+    return (log_sum - below) * _poison(labels, log_sum.dtype), log_sum + shift
+
+
+def _poison(labels: Labels, dtype: np.dtype) -> Array:
+    """A bad label's NaN is a factor, so that it reaches the row's tangent and gradient too."""
+    return jnp.where(labels.labels == NO_LABEL, jnp.array(jnp.nan, dtype), 1)

@@ -27,7 +27,10 @@ class HeadLoss(Body):
 
     projection: Projection
     rows: RowOptions
-    find_argmax: bool
+
+    @property
+    def finds_argmax(self) -> bool:
+        return "argmax" in self.results
 
     def formula(self, statistics: Statistics, labels: Labels, x: Arrays) -> Arrays:
         """Results with one value for each token."""
@@ -73,11 +76,11 @@ class Passes:
         self._fused = None
         if may_fuse and fused.applies(chunk, loss.projection):
             self._fused = fused.Passes(loss.projection, self._rows, self._labels, x)
-            own, self._logits = self._fused.forward(loss.find_argmax)
+            own, self._logits = self._fused.forward(loss.finds_argmax)
         else:
             self._logits = self._products.logits(x)
             operands = row_operands(self._logits, self._labels, self._rows)
-            own = Statistics.among(RowStatistics(self._rows, loss.find_argmax)(**operands))
+            own = Statistics.among(RowStatistics(self._rows, loss.finds_argmax)(**operands))
         whole = merged(own, self._labels, self._rows, chunk.vocabulary.axes)
         # Every device goes back from its own copy of these, with no sum.
         self.statistics = jax.tree.map(lambda y: varying_over(varying_axes(own.max), y), whole)

@@ -105,7 +105,7 @@ def linear_cross_entropy(
         return_aux=return_aux,
         vocab_axis_name=vocab_axis_name,
     )
-    body = _CrossEntropy(projection, options.rows, options.return_aux, options)
+    body = _CrossEntropy(projection, options.rows, options)
     return _loss(parameters, targets, body, check_chunk_size(chunk_size))
 
 

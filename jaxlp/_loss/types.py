@@ -21,9 +21,9 @@ class RowOptions:
     """The options that the statistics of a row of logits depend on."""
 
     classes: Split
-    scale: float
-    softcap: float | None
-    smoothing: bool
+    scale: float = 1.0
+    softcap: float | None = None
+    smoothing: bool = False
 
 
 class Labels(NamedTuple):

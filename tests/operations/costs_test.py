@@ -132,7 +132,7 @@ class ScratchTest(CostTestCase):
 
     @cases(JOBS, mappable)
     def test_vmap(self, job, argument):
-        if job is JOBS["linear_loss_of_few_tokens"] and not support.PRODUCT_KERNELS:
+        if "_of_few_" in self.id() and not support.PRODUCT_KERNELS:
             self.skipTest("a known limit: XLA's CPU products cannot add to a total in place")
         for transformation in (value, gradients):
             self.assert_no_larger(job, transformation, mapped, [argument])
