@@ -41,7 +41,7 @@ def _torch_in_f32(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor
 
 def _torch_peers() -> dict[str, Function]:
     """On a CPU f32 may be the faster. Without bf16 instructions, bf16 takes minutes."""
-    peers = {}
+    peers: dict[str, Function] = {}
     if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
         peers |= workload.eager_and_compiled(_in_torch)
     if DEVICE == "cpu":
@@ -109,7 +109,7 @@ def suite() -> Suite:
         ("Hessian product", tokens, 768, 50257, 0, False),
     ]
     if DEVICE == "cpu":  # With this many tokens, the loop sums the head's gradient over chunks.
-        cases.append(("gradients", 4096, 768, 50257, 0, True))
+        cases.append(("gradients", 2048, 768, 50257, 0, True))
     else:
         cases.append(("gradients", 32768, 4096, 128256, 0, False))
     return {

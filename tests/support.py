@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxlp import _cpu
 from jaxlp.testing import assert_accurate
@@ -23,9 +24,11 @@ DTYPES = (BF16, F16, F32)
 # The tests that each back end has to pass.
 KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py")
 
-# Where there is no such kernel, XLA multiplies.
-_ON_CPU = jax.default_backend() == "cpu"
-PRODUCT_KERNELS = {"head_product"} if _ON_CPU and "jaxlp_head_product" in _cpu.handlers else set()
+
+def product_kernels():
+    """Where there is no such kernel, XLA multiplies."""
+    on_cpu = jax.default_backend() == "cpu"
+    return {"head_product"} if on_cpu and "jaxlp_head_product" in _cpu.handlers else set()
 
 
 def kernels_in(program):
@@ -55,6 +58,17 @@ def configured(**settings):
     finally:
         for name, value in before.items():
             jax.config.update(f"jax_{name}", value)
+
+
+@contextlib.contextmanager
+def compilation_cache_in(folder):
+    """With None, there is no persistent cache."""
+    try:
+        with configured(compilation_cache_dir=folder):
+            compilation_cache.reset_cache()
+            yield
+    finally:
+        compilation_cache.reset_cache()
 
 
 def with_dtypes(*cases):

@@ -20,7 +20,7 @@ def kernels(table, ids, logits):
     loss, pull = jax.vjp(lambda x: jaxlp.cross_entropy(x, ids[: len(x)], reduction="none"), logits)
     rows, pull_rows = jax.vjp(lambda t: jaxlp.embedding(t, ids), table)
     results = [loss, *pull(loss), *pull_rows(rows), jaxlp.embedding_bag(table, ids)]
-    if support.PRODUCT_KERNELS:
+    if support.product_kernels():
         for chunk_size in (None, 200):
             step = jax.grad(jaxlp.linear_cross_entropy, (0, 1))
             results += step(rows[:300].astype(BF16), table, ids[:300], chunk_size=chunk_size)

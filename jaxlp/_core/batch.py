@@ -60,7 +60,7 @@ class Batch:
         wide = {n: x.astype(sum_dtype(x.dtype)) for n, x in shared.items() if is_float(x.dtype)}
 
         def run(example: Arrays) -> Arrays:
-            floats = {n: _with_tangent_of(jax.lax.stop_gradient(shared[n]), wide[n]) for n in wide}
+            floats = {n: _with_tangent_of(shared[n], wide[n]) for n in wide}
             return function(**shared | floats | example)
 
         at_once = _SMALL_BYTES // shared[large].nbytes

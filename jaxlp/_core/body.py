@@ -6,7 +6,7 @@ The array `d1.head` is the tangent or the cotangent of `head` in the first deriv
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,9 @@ class Chunk:
 class Body:
     """A subclass is a frozen dataclass that defines `axes`, `results` and `values`."""
 
+    # Whether it can work on one device's part of the vocabulary. If not, each device gets all.
+    splits_vocabulary: ClassVar[bool] = False
+
     @property
     def axes(self) -> Mapping[str, Axes]:
         """Of each input and result, by name. A result without TOKENS is summed over the chunks."""
@@ -106,6 +109,10 @@ class Body:
 
     def is_per_token(self, name: str) -> bool:
         return TOKENS in self.axes[name]
+
+    @property
+    def underived(self) -> "Body":
+        return self.derivatives[0].inner if self.derivatives else self
 
     @property
     def derivatives(self) -> Sequence["Derivative"]:

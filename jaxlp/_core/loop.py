@@ -49,6 +49,8 @@ class Loop(ShardedOperation, TwoModes):
         return (*mapped, *own)
 
     def signature(self, x: Types) -> Signature:
+        if unknown := omit(x, [*self.body.axes, KEPT]):
+            raise ValueError(f"the body's `axes` must name each input; it lacks {list(unknown)}")
         ndim = x[KEPT].ndim
         operands = {name: self.axes(name, ndim) for name in (*self.body.axes, KEPT) if name in x}
         results = {n: Result(self.axes(n, ndim), dtype) for n, dtype in self.body.results.items()}
@@ -61,6 +63,8 @@ class Loop(ShardedOperation, TwoModes):
             if any(axis in axes and VOCABULARY in axes for axes in declared)
         }
         whole = tuple(axis for axis in others if axis not in moves)
+        if not self.body.underived.splits_vocabulary:
+            whole += (VOCABULARY,)
         return Signature(operands, results, whole, moves)
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:

@@ -62,6 +62,11 @@ class Split:
     def sum(self, array: Array) -> Array:
         return jax.lax.psum(array, self.axes) if self.axes else array
 
+    def max(self, array: Array) -> Array:
+        """As a constant."""
+        constant = jax.lax.stop_gradient(array)
+        return jax.lax.pmax(constant, self.axes) if self.axes else constant
+
     def once(self, array: Array) -> Array:
         """Makes a value that every device has into terms whose `sum` is that value."""
         return jnp.where(jax.lax.axis_index(self.axes) == 0, array, 0) if self.axes else array

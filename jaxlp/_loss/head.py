@@ -28,6 +28,8 @@ class HeadLoss(Body):
     projection: Projection
     rows: RowOptions
 
+    splits_vocabulary = True
+
     @property
     def finds_argmax(self) -> bool:
         return "argmax" in self.results
@@ -124,7 +126,10 @@ class Passes:
         return jnp.maximum(bound, (rest + label_logit + gap) * 2.0**-100)
 
     def _formula(self, statistics: Statistics, x: Arrays) -> Arrays:
-        results = self._loss.formula(statistics, self._labels, x)
+        # Whatever an ignored token holds would meet a cotangent of 0, and 0 * NaN is NaN.
+        scalars = [name for name in omit(x, ["labels"]) if self._loss.axes.get(name) == (TOKENS,)]
+        safe = {name: jnp.where(x[KEPT], x[name], jnp.ones_like(x[name])) for name in scalars}
+        results = self._loss.formula(statistics, self._labels, x | safe)
         return {name: jnp.where(x[KEPT], results[name], 0) for name in self._loss.results}
 
     def _once(self, arrays: Arrays) -> Arrays:

@@ -73,6 +73,8 @@ class _WithLogitsGradient(Body):
     loss: HeadLoss
     term: str
 
+    splits_vocabulary = True
+
     @property
     def axes(self) -> Mapping[str, Axes]:
         return {**self.loss.axes, WEIGHTS: (TOKENS,)}
@@ -95,6 +97,8 @@ class _AlongLogits(Body):
     """The inner product of the given `logits` with those that the head makes."""
 
     projection: Projection
+
+    splits_vocabulary = True
 
     @property
     def axes(self) -> Mapping[str, Axes]:

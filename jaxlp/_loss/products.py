@@ -30,8 +30,8 @@ PARAMETERS = ("hidden", "head", "bias")
 class Product(ShardedOperation):
     """`addend + scale * product`: one of `logits`, `hidden` and `head`, from the other two.
 
-    It also takes KEPT. The logits of ignored tokens and of padding are unspecified as a result, and
-    have to be zeros as an operand.
+    It also takes KEPT. The logits of ignored tokens and of padding are unspecified as a result. As
+    an operand, the former have to be finite and the latter zeros.
 
     In a bf16 projection both factors are rounded to bf16. Others take them as they come, because
     fp16 might not hold a derivative.
@@ -135,7 +135,8 @@ class Products:
                     name, dtype, scale=scale, addend=totals[name], **factors
                 )
         if "bias" in totals:
-            d_bias = d_logits.sum(0, self.wide) * (1 if scale is None else scale)
+            d_bias = jnp.where(x[KEPT][:, None], d_logits, 0).sum(0, self.wide)
+            d_bias = d_bias if scale is None else d_bias * scale
             found |= added({"bias": d_bias}, pick(totals, ["bias"]))
         return found
 

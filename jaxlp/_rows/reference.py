@@ -53,11 +53,10 @@ def _take(matrix: Array, ids: Array) -> Array:
 
 
 def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
-    """Unrounded. Slots that are not `counted` are constants, and never bad."""
+    """Unrounded, with zeros for ids outside the table. Only `counted` slots make a frequency."""
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)
     rows = _take(vocabulary.gathered(table.astype(wide), axis=0), ids)
-    rows = jnp.where(counted[..., None], rows, jax.lax.stop_gradient(rows))
     if lookup.scale_grad_by_freq:
         counts = plain.scatter_sum(counted[..., None].astype(wide), ids, (vocabulary.total, 1))
         rows = scale_tangent(rows, 1 / jnp.maximum(_take(counts, ids), 1))
@@ -68,10 +67,11 @@ def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
 def _embedding(table: Array, ids: Array, lookup: Lookup) -> Array:
     ids = lookup.agreed(ids)
     kept = lookup.is_kept(ids)
+    rows = _rows_of(table, ids, kept, lookup)
+    if lookup.padding_id is not None:
+        rows = jnp.where(kept[..., None], rows, jax.lax.stop_gradient(rows))
     bad = kept & ~lookup.vocabulary.contains(ids)
-    return jnp.where(bad[..., None], jnp.nan, _rows_of(table, ids, kept, lookup)).astype(
-        lookup.dtype
-    )
+    return jnp.where(bad[..., None], jnp.nan, rows).astype(lookup.dtype)
 
 
 @compiled("mode", "lookup")

@@ -9,7 +9,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
 from jax.experimental import topologies
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType
 
 import jaxlp
@@ -57,9 +56,7 @@ class H100CompileTest(support.TestCase):
     def setUp(self):
         super().setUp()
         # Without a card, what the persistent cache holds cannot be loaded again.
-        self.addCleanup(compilation_cache.reset_cache)
-        self.enterContext(support.configured(enable_compilation_cache=False))
-        compilation_cache.reset_cache()
+        self.enterContext(support.compilation_cache_in(None))
 
     def check(self, kernels, scratch, function, *types, **options):
         compiled = compile_for_one(function, *types, **options)

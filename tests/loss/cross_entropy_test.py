@@ -166,6 +166,31 @@ class CrossEntropyTest(support.TestCase):
         (loss, gradient), (slope, _) = jax.jvp(step, (logits,), (logits,))
         self.assertEqual((loss, slope, gradient.shape, gradient.dtype), (0, 0, shape, BF16))
 
+    @parameterized.parameters(BF16, F32)
+    def test_many_labels_for_large_shared_logits(self, dtype):
+        """`vmap` loops over these examples, where it would copy small logits."""
+        logits, labels = self.normal((16, 9000), dtype), self.integers((40, 16), 9000)
+        losses = jax.vmap(jaxlp.cross_entropy, (None, 0))
+        exact = [oracle.CrossEntropy(logits, each) for each in labels]
+        values, pull = jax.vjp(lambda x: losses(x, labels), logits)
+        self.assert_close(values, [each.loss for each in exact])
+        gradient = sum(each.gradient() for each in exact)
+        self.assert_close(
+            *pull(np.ones(40, F32)),
+            gradient,
+            allowance=None if dtype == F32 else "products of a rounded gradient",
+        )
+
+        def push(tangent):
+            def slope(labels):
+                return jax.jvp(lambda x: jaxlp.cross_entropy(x, labels), (logits,), (tangent,))[1]
+
+            return jax.vmap(slope)(labels[:8])
+
+        if dtype == F32:
+            (found,) = jax.linear_transpose(push, logits)(np.ones(8, F32))
+            self.assert_close(found, sum(each.gradient() for each in exact[:8]))
+
     def test_same_bits_every_run(self):
         logits, labels = self.problem((5, 50257), F32)
         step = jax.jit(jax.value_and_grad(jaxlp.cross_entropy))

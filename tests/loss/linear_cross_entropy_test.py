@@ -84,7 +84,9 @@ class LinearCrossEntropyTest(LinearTestCase):
         if api is not jaxlp or labels.size == 0:
             self.assertEmpty(kernels)
         else:
-            self.assertContainsSubset({"cross_entropy_tangent", *support.PRODUCT_KERNELS}, kernels)
+            self.assertContainsSubset(
+                {"cross_entropy_tangent", *support.product_kernels()}, kernels
+            )
             self.assertTrue(kernels & {"cross_entropy_gradient", "linear_backward"})
         if fused is not None:
             self.assertEqual("linear_backward" in kernels, fused and FUSED)
@@ -112,6 +114,17 @@ class LinearCrossEntropyTest(LinearTestCase):
         labels[::3] = -100
         self.check(*point, labels, chunk_size=8 if dtypes[0] == dtypes[1] else None)
 
+    @parameterized.parameters(BF16, F32)
+    def test_few_classes_in_chunks_that_overlap(self, dtype):
+        """Exported, so that XLA multiplies and the way back has chunks too."""
+        *point, labels = self.problem((300,), 512, 10, dtype)
+        step = jax.jit(jax.grad(lambda *x: linear_loss(*x, labels), (1, 2)))
+        exported = jax.export.export(step, disabled_checks=jaxlp.export_checks())(*point)
+        self.assertIn("stablehlo.while", exported.mlir_module())
+        _, *exact = oracle.LinearCrossEntropy(*point, labels).gradients()
+        for found, expected in zip(exported.call(*point), exact, strict=True):
+            self.assert_gradient(found, expected, dtype)
+
     @parameterized.product(
         sizes=[
             (1, 2, 3),
@@ -124,7 +137,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         layout=["vd", "dv"],
     )
     def test_past_each_blocking_threshold(self, sizes, layout):
-        """Of the fused kernels, which take per-token losses in more than one chunk."""
+        """Of the fused kernels, which run where there is more than one chunk."""
         tokens, depth, width = sizes
         options = {"chunk_size": tokens, "reduction": "none", "fused": depth % 2 == 0}
         self.check(*self.problem((tokens + 1,), depth, width, BF16), layout=layout, **options)

@@ -78,7 +78,7 @@ def _linear(tokens, depth, classes, reduction):
         exact,
         draw,
         ("hidden", "head", "bias", "weights"),
-        {"cross_entropy_statistics", *support.PRODUCT_KERNELS},
+        {"cross_entropy_statistics", *support.product_kernels()},
         {"hidden": "n, d", "head": "v, d", "bias": "v", **_TARGET_SHAPES},
     )
 

@@ -132,7 +132,7 @@ class ScratchTest(CostTestCase):
 
     @cases(JOBS, mappable)
     def test_vmap(self, job, argument):
-        if "_of_few_" in self.id() and not support.PRODUCT_KERNELS:
+        if "_of_few_" in self.id() and not support.product_kernels():
             self.skipTest("a known limit: XLA's CPU products cannot add to a total in place")
         for transformation in (value, gradients):
             self.assert_no_larger(job, transformation, mapped, [argument])
@@ -188,7 +188,7 @@ class LinearLossTest(CostTestCase):
 
     @parameterized.parameters(BF16, F32)
     def test_tangent_holds_nothing_of_the_heads_size(self, head_dtype):
-        if head_dtype == F32 and not support.PRODUCT_KERNELS:
+        if head_dtype == F32 and not support.product_kernels():
             self.skipTest("XLA's products need a master head rounded beforehand")
         job = linear_job(4096, 2048, 32000, head_dtype, chunk_size=128)
         self.assertLess(scratch(job, tangent), 32000 * 2048 * 2 / 2)

@@ -8,7 +8,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
 from jax.experimental import checkify, serialize_executable
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType
 
 import jaxlp
@@ -38,7 +37,8 @@ def exported(function, arguments):
 
 
 def pickled_executable(function, arguments):
-    compiled = jax.jit(function).lower(arguments).compile()
+    with support.compilation_cache_in(None):  # XLA cannot save again what it has loaded.
+        compiled = jax.jit(function).lower(arguments).compile()
     saved = pickle.dumps(serialize_executable.serialize(compiled))
     load = serialize_executable.deserialize_and_load
     return load(*pickle.loads(saved), execution_devices=jax.devices()[:1])(arguments)
@@ -115,10 +115,8 @@ class PersistentCacheTest(support.TestCase):
 
     def setUp(self):
         super().setUp()
-        self.folder = self.enterContext(tempfile.TemporaryDirectory())
-        self.addCleanup(compilation_cache.reset_cache)
-        self.enterContext(configured(compilation_cache_dir=self.folder))
-        compilation_cache.reset_cache()
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        self.enterContext(support.compilation_cache_in(folder))
         mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
         self.enterContext(jax.set_mesh(mesh))
 

@@ -143,7 +143,7 @@ class DifferentiationTest(support.TestCase):
             disabled_checks=jaxlp.export_checks(),
         )
         exported = export(types)
-        kernels = operation.kernels - support.PRODUCT_KERNELS
+        kernels = operation.kernels - support.product_kernels()
         self.assertContainsSubset(kernels, support.kernels_in(exported.mlir_module()))
         self.assertNotIn("head_product", support.kernels_in(exported.mlir_module()))
         self.assert_close(exported.call(problem.arguments), gradient)
