@@ -108,9 +108,7 @@ def suite() -> Suite:
         ("tangent", tokens, 768, 50257, 0, False),
         ("Hessian product", tokens, 768, 50257, 0, False),
     ]
-    if DEVICE == "cpu":  # With this many tokens, the loop sums the head's gradient over chunks.
-        cases.append(("gradients", 2048, 768, 50257, 0, True))
-    else:
+    if DEVICE == "cuda":
         cases.append(("gradients", 32768, 4096, 128256, 0, False))
     return {
         "linear {}, {} x {} x {}".format(*case)

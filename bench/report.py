@@ -84,9 +84,12 @@ def main() -> None:
         1, 2, sharex=True, sharey=True, figsize=(11, 4), layout="constrained"
     )
     text = page.read_text()
-    for name, axes in zip(("h200", "cpu"), panels, strict=True):
-        results = json.loads((ROOT / "bench" / "results" / f"{name}.json").read_text())
-        _draw(axes, results)
+    charted = dict(zip(("h200", "cpu"), panels, strict=True))
+    for path in (ROOT / "bench" / "results").glob("*.json"):
+        name = path.stem
+        results = json.loads(path.read_text())
+        if name in charted:
+            _draw(charted[name], results)
         text = re.sub(
             f"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{_table(results)}\n\2", text
         )

@@ -1,11 +1,11 @@
-"""How many tokens the loop takes at once."""
+"""How the loop cuts the tokens into chunks."""
 
 import math
 from collections.abc import Sequence
 
 from jax.core import min_dim
 
-from jaxlp._core.body import KEPT, TOKENS, Body
+from jaxlp._core.body import TOKENS, VOCABULARY, Body
 from jaxlp._core.signature import Shard, Sizes
 from jaxlp._core.types import Size, is_symbolic
 
@@ -27,15 +27,14 @@ def choose_chunk_size(
     if asked is not None or is_symbolic(*sizes.values()):
         return min_dim(asked or 2 * fewest, count)
 
-    def f32_bytes(name: str) -> int:
-        return 4 * math.prod(sizes[axis] for axis in body.axes[name] if axis != TOKENS)
-
+    # The bytes for each token: what the body holds, and what the loop copies in and out.
     held = 4 * body.floats_held(shard, body.derivatives)
-    arrays = [name for name in (*inputs, *body.results) if name != KEPT]
-    copied = sum(f32_bytes(name) for name in arrays if body.is_per_token(name))
+    rows = [name for name in (*inputs, *body.results) if body.is_per_token(name)]
+    copied = 4 * sum(_length(body, name, sizes) for name in rows)
     totals = [name for name in body.results if not body.is_per_token(name)]
     # A single chunk needs no copy of its tokens, and no f32 total for a narrower result.
-    spared = sum(f32_bytes(name) for name in totals if body.results[name].itemsize < 4)
+    narrow = [name for name in totals if body.results[name].itemsize < 4]
+    spared = 4 * sum(_length(body, name, sizes) for name in narrow)
     if count * held <= spared:
         return count
 
@@ -50,3 +49,19 @@ def choose_chunk_size(
         chunks = -(-count // (size - size % _TILE))
         size = -(-count // (_TILE * chunks)) * _TILE
     return min(size, count)
+
+
+def packing_pays(body: Body, shard: Shard, sizes: Sizes, inputs: Sequence[str]) -> bool:
+    """Whether to move the kept tokens together, so that the others take no chunks."""
+    if shard.platform != "cpu":  # A GPU would have to wait for the host to count them.
+        return False
+    if is_symbolic(*sizes.values()):
+        return True
+    # Moving a row as long as the vocabulary costs about as much as the work on it.
+    rows = [name for name in (*inputs, *body.results) if body.is_per_token(name)]
+    return all(_length(body, name, sizes) < sizes[VOCABULARY] for name in rows)
+
+
+def _length(body: Body, name: str, sizes: Sizes) -> int:
+    """The elements of an array, or of one token's row of it."""
+    return math.prod(sizes[axis] for axis in body.axes[name] if axis != TOKENS)

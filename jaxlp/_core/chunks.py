@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added, origin
-from jaxlp._core.chunk_size import choose_chunk_size
+from jaxlp._core.chunk_size import choose_chunk_size, packing_pays
 from jaxlp._core.signature import Axes, Shard, Sizes
 from jaxlp._core.split import Split
 from jaxlp._core.types import (
@@ -17,7 +17,6 @@ from jaxlp._core.types import (
     Arrays,
     Size,
     is_float,
-    is_symbolic,
     omit,
     pick,
     rows_at,
@@ -44,16 +43,10 @@ def run(
 
     count = math.prod(shard.shape(tokens))
     sizes = {axis: shard.split(axis).length for axis in shard.sizes}
-    size = choose_chunk_size(body, shard, sizes, count, list(x), chunk_size)
+    inputs = list(omit(x, [KEPT]))
+    size = choose_chunk_size(body, shard, sizes, count, inputs, chunk_size)
     whole = size == count
-
-    # A GPU would have to wait for the host to count the kept tokens. And packing moves the tokens'
-    # rows, which does not pay where those are as long as the vocabulary.
-    row_lengths = [
-        math.prod(shard.shape(body.axes[name][1:])) for name in per_token if name != KEPT
-    ]
-    long_rows = not is_symbolic(*sizes.values()) and max(row_lengths) >= sizes[VOCABULARY]
-    packed = shard.platform == "cpu" and not whole and not long_rows
+    packed = not whole and packing_pays(body, shard, sizes, inputs)
 
     def is_final(name: str) -> bool:
         # To scatter 16-bit rows on a CPU, XLA would widen the whole array each time.

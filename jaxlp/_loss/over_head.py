@@ -6,7 +6,6 @@ three products.
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
@@ -16,7 +15,16 @@ from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, DTypes, Jvp,
 from jaxlp._core.loop import Loop
 from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.total import TOTAL, WEIGHTS, Total
-from jaxlp._core.types import Arrays, is_symbolic, omit, pick, sum_dtype, varying_axes, varying_over
+from jaxlp._core.types import (
+    Arrays,
+    Size,
+    is_symbolic,
+    omit,
+    pick,
+    sum_dtype,
+    varying_axes,
+    varying_over,
+)
 from jaxlp._loss.head import HeadLoss, Passes
 from jaxlp._loss.products import PARAMETERS, Products, copies_held
 from jaxlp._loss.types import Projection
@@ -35,9 +43,10 @@ def over_head(
         inputs["hidden"] = inputs["hidden"].astype(sum_dtype(loss.projection.dtype))
     inputs["head"] = varying_over(varying_axes(classes.start), inputs["head"])
     loop = Loop(loss, classes, chunk_size)
-    found = (
-        loop(**inputs) if weights is None else HeadTotal(loop, "loss")(**inputs, weights=weights)
-    )
+    if weights is None:
+        found = loop(**inputs)
+    else:
+        found = HeadTotal(loop, term="loss")(**inputs, weights=weights)
     return {name: classes.sum(array) for name, array in found.items()}
 
 
@@ -48,12 +57,7 @@ class HeadTotal(Total):
     def results_and_slope(self, x: Arrays, weights: Array, dx: Arrays) -> tuple[Arrays, Array]:
         loss = self.loop.body
         assert isinstance(loss, HeadLoss)
-        logits = x[KEPT].size * self.loop.vocabulary.length
-        logits_bytes = logits * loss.projection.gradient_dtype.itemsize
-        gradients_bytes = 4 * sum(math.prod(tangent.shape) for tangent in dx.values())
-        if is_symbolic(logits_bytes, gradients_bytes) or omit(dx, PARAMETERS):
-            return super().results_and_slope(x, weights, dx)
-        if gradients_bytes <= logits_bytes:
+        if not self._logits_are_smaller(loss.projection, x[KEPT].size, dx):
             return super().results_and_slope(x, weights, dx)
 
         like_the_term = [(name, self.term) for name in (WEIGHTS, "logits", TOTAL)]
@@ -64,6 +68,14 @@ class HeadTotal(Total):
         inputs = pick(x, [*PARAMETERS, KEPT]) | pick(y, ["logits"])
         _, slope = second.differentiated(Jvp(second.body, with_results=False), inputs, dx)
         return omit(y, ["logits"]), slope[TOTAL]
+
+    def _logits_are_smaller(self, projection: Projection, tokens: Size, dx: Arrays) -> bool:
+        logits = tokens * self.loop.vocabulary.length * projection.gradient_dtype.itemsize
+        gradients = 4 * sum(tangent.size for tangent in dx.values())
+        # A formula's other inputs get their gradients only from the first way.
+        if omit(dx, PARAMETERS) or is_symbolic(logits, gradients):
+            return False
+        return logits < gradients
 
 
 @dataclasses.dataclass(frozen=True)

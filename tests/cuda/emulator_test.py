@@ -29,13 +29,14 @@ class EmulatorTest(support.TestCase):
             "pytest",
             "-xs",
             *support.KERNEL_TESTS,
+            "tests/operations/transformations_test.py::BatchingTest",
             "-k",
             selection,
             **environment,
         )
 
     def test_operations_and_transformations(self):
-        self.run_kernel_tests("emulator", "not reference")
+        self.run_kernel_tests("emulator", "not reference and not (Batching and linear)")
 
     def test_under_sanitizers_in_another_order(self):
         compiler = os.environ.get("CXX", "c++")
@@ -48,7 +49,7 @@ class EmulatorTest(support.TestCase):
             "ASAN_OPTIONS": "detect_leaks=0",
             "JAXLP_EMULATOR_SEED": 2,
         }
-        self.run_kernel_tests("sanitized_emulator", INDEXING, **environment)
+        self.run_kernel_tests("sanitized_emulator", f"({INDEXING}) and not Batching", **environment)
 
     @parameterized.parameters(
         ("barrier", "wrong result"),

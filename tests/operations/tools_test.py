@@ -104,6 +104,18 @@ class ToolsTest(support.TestCase):
             rows = jaxlp.embedding(table, ids, padding_idx=2**32 - 1)
         self.assert_same(rows, [[0, 1], [0, 0]])
 
+    @for_each_operation()
+    def test_strict_promotion_of_a_bf16_hessian_product(self, operation):
+        problem = Problem(operation, operation.draw(self))
+        x = {
+            n: a.astype(support.BF16) if a.dtype == F32 else a for n, a in problem.arguments.items()
+        }
+        moving = {name: x[name] for name in operation.moving}
+        gradient = jax.grad(lambda y: objective(operation.function(jaxlp, **x | y)))
+        with jax.numpy_dtype_promotion("strict"):
+            lowered = jax.jit(lambda y: jax.jvp(gradient, (y,), (y,))).lower(moving)
+        self.assertEqual({t.dtype for t in jax.tree.leaves(lowered.out_info)}, {support.BF16})
+
     def test_functions_and_aux_can_be_pickled(self):
         for api in (jaxlp, jaxlp.reference):
             _, aux = pickle.loads(pickle.dumps(api.cross_entropy))([0.0, 1], 0, return_aux=True)

@@ -148,6 +148,17 @@ class EmbeddingTest(support.TestCase):
         rows = api.embedding(np.array([[size, size], [0, 0]], F32), [0, 1], max_norm=max_norm)
         self.assert_close(rows, [2 * [max_norm / np.sqrt(2)], [0, 0]])
 
+    def test_lookup_transposes_directly(self):
+        ids, cotangent = np.array([3, 1, 3, 9]), self.normal((4, 5))
+        pull = jax.linear_transpose(lambda table: jaxlp.embedding(table, ids), self.normal((4, 5)))
+        self.assert_close(*pull(cotangent), oracle.embedding_gradient(cotangent, ids, 4))
+
+    def test_bad_id_does_not_reach_the_next_table(self):
+        tables = self.normal((2, 3, 8))
+        rows, pull = jax.vjp(lambda t: jax.vmap(jaxlp.embedding)(t, jnp.array([3, -1])), tables)
+        self.assert_same(rows, np.full((2, 8), np.nan))
+        self.assert_same(*pull(jnp.ones_like(rows)), np.zeros(tables.shape))
+
     def test_same_bits_every_run(self):
         ids, cotangent = self.zipf(20_000, 100), self.normal((20_000, 32))
         _, pull = jax.vjp(lambda t: jaxlp.embedding(t, ids), jnp.zeros((100, 32)))
