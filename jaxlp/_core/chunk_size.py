@@ -39,7 +39,7 @@ def choose_chunk_size(
         return count
 
     budget = _CPU_BYTES if on_cpu else _GPU_BYTES
-    size = count if count * held <= budget else max(budget // (held + copied), 1)
+    size = count if count * held <= budget else max(budget // max(held, copied), 1)
     # Plain JAX may hold everything in 16 bits. A part of it in f32 takes no more room, unless the
     # copies outweigh what is saved. On a CPU they also take too long.
     if copied < held or (copied < 2 * held and not on_cpu):

@@ -43,6 +43,8 @@ class Split:
 
     def further(self, part: "Split") -> "Split":
         """When each device's entries are in turn split as `part`."""
+        if not part.axes:  # An array may then be longer than `length`, to align its rows.
+            return self
         return Split(self.axes + part.axes, part.length, self.total)
 
     def is_real(self, shape: Shape, axis: int) -> Array:

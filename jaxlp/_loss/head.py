@@ -44,7 +44,7 @@ class HeadLoss(Body):
         return {**per_token, **self.projection.axes, "class_weights": ("all_classes",)}
 
     def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
-        return super().floats_held(shard, derivatives) + copies_held(shard, derivatives)
+        return max(super().floats_held(shard, derivatives), copies_held(shard, derivatives))
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         if name == "head" and fused.applies(chunk, self.projection):

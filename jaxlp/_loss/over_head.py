@@ -123,7 +123,7 @@ class _AlongLogits(Body):
     def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
         only_pulled = isinstance(derivatives[0], Vjp)  # Then the logits are never made.
         logits = 0 if only_pulled else super().floats_held(shard, derivatives)
-        return logits + copies_held(shard, derivatives)
+        return max(logits, copies_held(shard, derivatives))
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
         return Products(self.projection, chunk).prepare(name, array)

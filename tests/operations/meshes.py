@@ -1,0 +1,140 @@
+"""What the sharding tests share: each function as a loss on four host devices."""
+
+import functools
+
+import jax
+import numpy as np
+from jax import P
+from jax.sharding import AxisType
+
+import jaxlp
+from tests import hlo, oracle, support
+from tests.support import F32
+
+TOKENS, CLASSES, DEPTH = 24, 400, 16
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
+# The mesh axes of the tokens, the vocabulary and the hidden axis.
+SPLITS = {
+    "tokens": (("x", "y"), None, None),
+    "vocabulary": (None, ("x", "y"), None),
+    "both": ("x", "y", None),
+    "hidden": ("x", None, "y"),
+    "fsdp": ("x", "x", None),
+}
+TYPES = {
+    "auto": 2 * (AxisType.Auto,),
+    "explicit": 2 * (AxisType.Explicit,),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 2), ("x", "y"), TYPES[kind], devices=jax.devices("cpu"))
+
+
+def derivatives(loss):
+    """Of a scalar function of `point`: its value, tangent, gradient and Hessian-vector product."""
+
+    def run(point, tangent, *constants):
+        def at(point):
+            return loss(point, *constants)
+
+        return *jax.jvp(at, (point,), (tangent,)), *jax.jvp(jax.grad(at), (point,), (tangent,))
+
+    return run
+
+
+def loss_of_logits(logits, labels, class_weights, api=jaxlp, **options):
+    classes = len(class_weights)
+    loss, aux = api.cross_entropy(
+        logits,
+        labels,
+        class_weights=class_weights,
+        num_classes=classes,
+        return_aux=True,
+        **OPTIONS,
+        **options,
+    )
+    return loss + (aux.argmax * aux.lse).sum() * 1e-4
+
+
+def linear_loss(point, labels, class_weights, api=jaxlp, **options):
+    hidden, head, bias = point
+    options |= {"class_weights": class_weights, "num_classes": len(class_weights), **OPTIONS}
+    loss, aux = api.linear_cross_entropy(
+        hidden, head, labels, bias=bias, chunk_size=5, return_aux=True, **options
+    )
+    return loss.sum() + aux.argmax.sum() * 1e-3
+
+
+def lookup_loss(table, ids, api=jaxlp, **options):
+    return (api.embedding(table, ids, padding_idx=1, **options) ** 2).sum()
+
+
+def bag_loss(point, ids, offsets=None, api=jaxlp, mode="mean", **options):
+    table, weights = point
+    weights = None if mode == "max" else weights
+    return (
+        api.embedding_bag(table, ids, offsets, weights=weights, mode=mode, padding_idx=1, **options)
+        ** 2
+    ).sum()
+
+
+class ShardingTestCase(support.TestCase):
+    def problem(self, name, split, tokens=TOKENS, classes=CLASSES, depth=DEPTH):
+        """A loss, its point and constants, and their specs."""
+        t, v, d = SPLITS[split]
+        table, labels = self.normal((classes, depth), scale=0.5), self.integers(tokens, classes - 3)
+        labels[:3], class_weights = (-100, 0, classes - 4), 1 + self.rng.random(classes - 3, F32)
+        ids, weights = self.integers((tokens, 3), classes), 1 + self.rng.random((tokens, 3), F32)
+        ids[:2] = (1, 0, classes - 1)
+        if name == "loss":
+            arrays, specs = (
+                (self.normal((tokens, classes)), labels, class_weights),
+                (P(t, None if v == t else v), P(t), P()),
+            )
+            return loss_of_logits, arrays, specs
+        if name.startswith("linear"):
+            arrays = (
+                (self.normal((tokens, depth)), table, self.normal(classes)),
+                labels,
+                class_weights,
+            )
+            loss = functools.partial(
+                linear_loss, reduction="none" if name == "linear, per token" else "mean"
+            )
+            return loss, arrays, ((P(t, d), P(v, d), P(v)), P(t), P())
+        if name == "lookup":
+            return lookup_loss, (table, ids), (P(v, d), P(t))
+        if name == "ragged bags":
+            offsets = np.array([1, 7, 7, 30, 3 * tokens - 2], np.int32)
+            return (
+                bag_loss,
+                ((table, weights.ravel()), ids.ravel(), offsets),
+                ((P(v, d), P(t)), P(t), P()),
+            )
+        return bag_loss, ((table, weights), ids), ((P(v, d), P(t)), P(t))
+
+    def with_tangent(self, arrays, specs):
+        tangent = jax.tree.map(lambda x: x + self.normal(x.shape, scale=0.1), arrays[0])
+        return (arrays[0], tangent, *arrays[1:]), (specs[0], *specs)
+
+    def assert_as_on_one_device(self, actual, loss, arrays):
+        """The oracle is the reference in float64, which the kernels' tests hold to NumPy."""
+        with jax.enable_x64():
+            wide = jax.tree.map(lambda x: oracle.f64(x) if x.dtype == F32 else x, arrays)
+            expected = jax.jit(derivatives(functools.partial(loss, api=jaxlp.reference)))(*wide)
+        for found, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+            is_head = exact.shape == (CLASSES, DEPTH) and len(arrays[0]) == 3
+            allowance = "f32 head of many classes" if is_head else "f32 higher derivative"
+            self.assert_close(np.ravel(found), np.ravel(exact), allowance=allowance)
+
+    def run_sharded(self, function, mesh, arrays, specs):
+        with jax.set_mesh(mesh):
+            arrays = jax.device_put(arrays, specs)
+            compiled = jax.jit(function).lower(*arrays).compile()
+            self.assertNotEmpty(support.kernels_in(compiled.as_text()))
+            return compiled(*arrays), hlo.transfers(compiled)
+
+
+PROBLEMS = ("loss", "lookup", "bags", "ragged bags", "linear", "linear, per token")
