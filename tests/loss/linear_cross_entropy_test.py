@@ -117,7 +117,7 @@ class LinearCrossEntropyTest(LinearTestCase):
     @parameterized.parameters(BF16, F32)
     def test_few_classes_in_chunks_that_overlap(self, dtype):
         """Exported, so that XLA multiplies and the way back has chunks too."""
-        *point, labels = self.problem((300,), 512, 10, dtype)
+        *point, labels = self.problem((700,), 512, 10, dtype)
         step = jax.jit(jax.grad(lambda *x: linear_loss(*x, labels), (1, 2)))
         exported = jax.export.export(step, disabled_checks=jaxlp.export_checks())(*point)
         self.assertIn("stablehlo.while", exported.mlir_module())
