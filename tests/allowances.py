@@ -9,6 +9,9 @@ ALLOWANCES = {
     # The gradient of a weighted mean in a weight is a row's inner product less the mean's. In a bag
     # of one, the two cancel exactly.
     "weights of a mean": 512,
+    # The gradient through `max_norm` is a cotangent less its part along the row. Where the
+    # cotangent lies nearly along the row, the two cancel.
+    "across a limited row": 512,
     # The contract rounds the logits' gradient to 16 bits before the backward products. An element
     # is then a sum of rounded terms, which may be several times larger than itself.
     "products of a rounded gradient": 8,

@@ -145,6 +145,7 @@ OPERATIONS = {
         ("table",),
         {"gather"},
         {"table": "v, d", "ids": "n"},
+        "across a limited row",
     ),
     "bags": _bags(ragged=False, mode="sum"),
     "ragged_bags": _bags(ragged=True, mode="mean"),

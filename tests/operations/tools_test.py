@@ -80,7 +80,7 @@ class ToolsTest(support.TestCase):
         value, gradients = tool(value_and_gradients, jax.device_put(problem.arguments))
         self.assert_close(value, problem.exact(problem.point))
         flat = np.concatenate([np.ravel(gradients[name]) for name in operation.moving])
-        self.assert_close(flat, problem.gradient())
+        self.assert_close(flat, problem.gradient(), allowance=operation.allowance)
 
     @for_each_operation(*TOOLS)
     def test_tool(self, operation, name):

@@ -76,7 +76,7 @@ class DifferentiationTest(support.TestCase):
         problem, point, gradient = self.problem(operation)
         tangent = self.uphill(gradient)
         self.assert_close(problem(point), problem.exact(point))
-        self.assert_close(jax.grad(problem)(point), gradient)
+        self.assert_close(jax.grad(problem)(point), gradient, allowance=operation.allowance)
         self.assert_close(jax.jvp(problem, (point,), (tangent,))[1], gradient @ tangent)
 
     @for_each_operation()
@@ -99,7 +99,7 @@ class DifferentiationTest(support.TestCase):
         for slope in slopes:
             self.assert_close(slope, gradient @ tangent)
         for found in gradients:
-            self.assert_close(found, gradient)
+            self.assert_close(found, gradient, allowance=operation.allowance)
 
     @for_each_operation("ff", "fr", "rf", "rr")
     def test_hessian(self, operation, modes):
@@ -130,7 +130,7 @@ class DifferentiationTest(support.TestCase):
             return jax.grad(wrapped)(point), jax.jvp(wrapped, (point,), (tangent,))[1]
 
         found, slope = self.run_on_kernels(operation, both_modes, point)
-        self.assert_close(found, gradient)
+        self.assert_close(found, gradient, allowance=operation.allowance)
         self.assert_close(slope, gradient @ tangent)
 
     @for_each_operation()
@@ -146,7 +146,7 @@ class DifferentiationTest(support.TestCase):
         kernels = operation.kernels - support.product_kernels()
         self.assertContainsSubset(kernels, support.kernels_in(exported.mlir_module()))
         self.assertNotIn("head_product", support.kernels_in(exported.mlir_module()))
-        self.assert_close(exported.call(problem.arguments), gradient)
+        self.assert_close(exported.call(problem.arguments), gradient, allowance=operation.allowance)
 
 
 def value_of(operation, arguments):
@@ -200,7 +200,8 @@ class BatchingTest(support.TestCase):
         exact = {name: np.stack([part[name] for part in parts], -1) for name in outside}
         exact = {name: x if name in names else x.sum(-1) for name, x in exact.items()}
         self.assert_close(
-            *(np.concatenate([x[n].ravel() for n in outside]) for x in (outside, exact))
+            *(np.concatenate([x[n].ravel() for n in outside]) for x in (outside, exact)),
+            allowance=operation.allowance,
         )
 
     @for_each_operation()
