@@ -9,20 +9,34 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxlp import reference, testing
 from jaxlp._core.backends import export_checks
-from jaxlp._loss import Aux, cross_entropy, linear_cross_entropy
+from jaxlp._loss import (
+    Aux,
+    Logits,
+    LogProbs,
+    cross_entropy,
+    divergence,
+    linear_cross_entropy,
+    log_probs,
+    top_k,
+)
 from jaxlp._rows import add_rows, embedding, embedding_bag, take_rows
 
 __all__ = [
     "Aux",
+    "LogProbs",
+    "Logits",
     "add_rows",
     "cross_entropy",
+    "divergence",
     "embedding",
     "embedding_bag",
     "export_checks",
     "linear_cross_entropy",
+    "log_probs",
     "reference",
     "take_rows",
     "testing",
+    "top_k",
 ]
 
 

@@ -1,5 +1,6 @@
 """Checks and conversions of the public functions' arguments."""
 
+import dataclasses
 import functools
 import inspect
 import numbers
@@ -141,6 +142,21 @@ def optional_positive(name: str, value: object) -> float | None:
     if positive <= 0:
         raise ValueError(f"{name} must be positive or None; got {value!r}")
     return positive
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    """A number that passes through `jit` as a part of the program."""
+
+    value: float
+
+
+def number_or_array(name: str, value: Data) -> Constant | Array:
+    """For an option that may be traced."""
+    if isinstance(value, jax.core.Tracer | list | tuple) or np.ndim(value) > 0:
+        return real_array(name, value)
+    return Constant(number(name, value))
 
 
 def choice(name: str, value: object, *choices: str) -> str:

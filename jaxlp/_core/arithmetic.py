@@ -1,10 +1,12 @@
 """Small pieces of `jax.numpy` that hold at both ends of the floating-point range."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.types import Shape
+from jaxlp._core.types import F64, Shape
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -38,3 +40,22 @@ def mean_of(total: Array, weight: Array) -> Array:
 def times(factor: Array, x: Array) -> Array:
     """`factor * x`, in which a factor of 0 wins over an infinite `x`."""
     return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)
+
+
+def scaled(scale: Array | None, x: Array) -> Array:
+    """`scale * x` for a positive scale, whose derivative takes nothing from an infinite `x`."""
+    if scale is None:
+        return x
+    scale = jnp.expand_dims(scale, range(scale.ndim, x.ndim))
+    infinite = jnp.isinf(x)
+    finite_part = scale * jnp.where(infinite, 0, x)
+    return jnp.where(infinite, jax.lax.stop_gradient(scale) * x, finite_part)
+
+
+def exp_excess(x: Array) -> Array:
+    """`exp(x) - 1 - x` for `abs(x) < 1 / 2`, with all its digits."""
+    terms = 16 if x.dtype == F64 else 9
+    series = jnp.zeros_like(x)
+    for power in range(terms, 1, -1):
+        series = series * x + 1 / math.factorial(power)
+    return series * x * x

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.signature import Axes, Shard
+from jaxlp._core.signature import Axes, Shard, Sizes
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, Marker, is_float, pick, sum_dtype
 
@@ -69,6 +69,11 @@ class Body:
     @property
     def results(self) -> DTypes:
         raise NotImplementedError
+
+    @property
+    def new_sizes(self) -> Sizes:
+        """Of the axes that only results have."""
+        return {}
 
     def values(self, chunk: Chunk, x: Arrays) -> Arrays:
         """A plain JAX function."""

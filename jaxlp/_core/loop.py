@@ -65,7 +65,8 @@ class Loop(ShardedOperation, TwoModes):
         whole = tuple(axis for axis in others if axis not in moves)
         if not self.body.underived.splits_vocabulary:
             whole += (VOCABULARY,)
-        return Signature(operands, results, whole, moves)
+        new_sizes = self.body.underived.new_sizes
+        return Signature(operands, results, (*whole, *new_sizes), moves, new_sizes)
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         axes = {name: self.axes(name, x[KEPT].ndim) for name in (*x, *self.body.results)}

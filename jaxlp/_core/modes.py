@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var, set_current_trace
-from jax.interpreters import ad, mlir
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal, Var, set_current_trace
+from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxlp._core.batch import Batch, Mapped
-from jaxlp._core.operation import Function, Operation, by_name
-from jaxlp._core.types import Arrays, Marker, Types, is_float, omit, pick
+from jaxlp._core.operation import Function, Operation, by_name, pull_back
+from jaxlp._core.types import Arrays, Marker, Types, is_float, jvp_of, omit, pick
 
 Pair = tuple[Arrays, Arrays]  # Results, and the tangents of the floats among them.
 
@@ -71,18 +72,16 @@ class Dual(TwoModes):
         return functools.partial(self.by, self.operation.forward)
 
     def separately(self, x: Arrays, dx: Arrays) -> Pair:
-        return _jvp(functools.partial(self.by, self.operation.separately), x, dx)
+        return jvp_of(functools.partial(self.by, self.operation.separately), x, dx)
 
     def forward(self, x: Arrays, dx: Arrays) -> Pair:
-        return _jvp(functools.partial(self.by, self.operation.forward), x, dx)
+        return jvp_of(functools.partial(self.by, self.operation.forward), x, dx)
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         def push(tangents: Arrays) -> Arrays:
             return pick(self.by(self.operation.separately, known | tangents), cotangents)
 
-        zeros = {name: ad.zeros_like_aval(type_) for name, type_ in linear.items()}
-        (gradients,) = jax.linear_transpose(push, zeros)(cotangents)
-        return gradients
+        return pull_back(push, linear, cotangents)
 
     def batch(self, batch: Batch) -> Mapped:
         x_axes, dx_axes = self.marker.parted(batch.axes)
@@ -94,7 +93,7 @@ class Dual(TwoModes):
         x, dx = self.marker.parted(batch.along(0, self.marker.joined(shared, shared)))
         in_axes = {name: None if name in shared else 0 for name in x}
         mapped = jax.vmap(lambda x: self.operation(**x), (in_axes,))
-        return Mapped(self.marker.joined(*_jvp(mapped, x, dx)))
+        return Mapped(self.marker.joined(*jvp_of(mapped, x, dx)))
 
     def _batch_separately(self, batch: Batch) -> Mapped:
         """`jacfwd` needs the results that no mapped tangent reaches to stay unmapped."""
@@ -115,9 +114,12 @@ class Dual(TwoModes):
         return Mapped(mapped | unmapped, unmapped=unmapped)
 
 
-def _jvp(function: Function, x: Arrays, dx: Arrays) -> Pair:
-    y, dy = jax.jvp(lambda moved: function(x | moved), (pick(x, dx),), (dx,))
-    return y, {name: dy[name] for name in y if is_float(y[name].dtype)}
+def is_one(cotangent: Array) -> bool:
+    """Whether it is known to be 1 when tracing, as the cotangent that `grad` starts from is."""
+    if not isinstance(cotangent, jax.core.Tracer):
+        return bool(jax.device_get(cotangent) == 1)
+    value = getattr(cotangent, "val", None)
+    return isinstance(value, Literal) and bool(value.val == 1)
 
 
 def _split(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:

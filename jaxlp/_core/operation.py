@@ -2,15 +2,16 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import ClosedJaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.types import (
@@ -20,6 +21,7 @@ from jaxlp._core.types import (
     is_float,
     mesh_of,
     omit,
+    pick,
     resharded,
     varying_axes,
     varying_over,
@@ -73,6 +75,17 @@ class Operation:
     def batch(self, batch: Batch) -> Mapped:
         raise NotImplementedError
 
+    def pruned(self, used: Collection[str]) -> tuple["Operation", Collection[str]] | None:
+        """A cheaper operation that has all the `used` results, and the operands that it keeps."""
+        return None
+
+
+def pull_back(function: Function, linear: Types, cotangents: Arrays) -> Arrays:
+    """Applies the transpose of a linear function."""
+    zeros = {name: ad.zeros_like_aval(type_) for name, type_ in linear.items()}
+    (gradients,) = jax.linear_transpose(function, zeros)(cotangents)
+    return gradients
+
 
 def _request_for_devices(types: Types) -> ClosedJaxpr | None:
     """A parameter that makes JAX hand the lowering its devices, which Auto mesh axes need.
@@ -107,6 +120,7 @@ def _define(name: str) -> Primitive:
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
+    pe.dce_rules[primitive] = _prune
     return primitive
 
 
@@ -193,3 +207,24 @@ def _batch(
         found = Mapped(operation(**x), unmapped=params["results"])
     result_axes = [None if name in found.unmapped else found.axis for name in params["results"]]
     return [found.results[name] for name in params["results"]], result_axes
+
+
+def _prune(used: Sequence[bool], *more: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn: JaxprEqn = more[-1]  # From jax 0.12 on, another argument comes before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    x = by_name(eqn.params["operands"], eqn.invars)
+    y = by_name(eqn.params["results"], eqn.outvars)
+    cheaper = eqn.params["operation"].pruned([n for n, use in zip(y, used, strict=True) if use])
+    if cheaper is None:
+        return [True] * len(x), eqn
+    operation, operands = cheaper
+    kept = {name: variable for name, variable in x.items() if name in operands}
+    results = pick(y, operation.result_types({name: v.aval for name, v in kept.items()}))
+    params = {"operation": operation, "operands": tuple(kept), "results": tuple(results)}
+    return [name in kept for name in x], eqn.replace(
+        primitive=operation.primitive,
+        invars=list(kept.values()),
+        outvars=list(results.values()),
+        params=eqn.params | params,
+    )

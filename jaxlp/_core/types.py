@@ -1,7 +1,7 @@
 """What JAX tracks in an array's type: its dtype, its sharding and its varying mesh axes."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 import jax
@@ -60,6 +60,14 @@ def sum_dtype(*dtypes: DTypeLike) -> np.dtype:
 
 def is_float(dtype: DTypeLike) -> bool:
     return jax.dtypes.issubdtype(dtype, np.floating)
+
+
+def jvp_of(function: Callable[[Arrays], Arrays], x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+    """`jax.jvp`, with tangents for some of the inputs. Only float results get one."""
+    if not dx:
+        return function(x), {}
+    y, dy = jax.jvp(lambda moved: function(x | moved), (pick(x, dx),), (dx,))
+    return y, {name: dy[name] for name in y if is_float(y[name].dtype)}
 
 
 def is_symbolic(*sizes: Size) -> bool:

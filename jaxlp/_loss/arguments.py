@@ -1,4 +1,4 @@
-"""Checks the arguments of the losses, for the kernels and the reference alike."""
+"""Checks the arguments beside the logits, for the kernels and the reference alike."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data
-from jaxlp._core.types import F64, Shape, Size, is_symbolic, resharded, spec_of
-from jaxlp._loss.types import Projection, RowOptions
+from jaxlp._core.arguments import Constant, Data
+from jaxlp._core.types import is_float, is_symbolic, resharded, spec_of
+from jaxlp._loss.logits import Logits, Source
+from jaxlp._loss.tokens import Given, Tokens
 
 
 class Keywords(TypedDict, total=False):
@@ -21,12 +22,14 @@ class Keywords(TypedDict, total=False):
     ignore_index: int | None
     weights: Data | None
     class_weights: Data | None
-    label_smoothing: float
-    z_loss: float
+    label_smoothing: Data
+    z_loss: Data
     softcap: float | None
     logit_scale: float
     num_classes: int | None
     vocab_axis_name: Hashable | None
+    temperature: Data
+    mask: Data | None
 
 
 class LinearKeywords(Keywords, total=False):
@@ -35,138 +38,202 @@ class LinearKeywords(Keywords, total=False):
     chunk_size: int | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    rows: RowOptions
+class Options(NamedTuple):
     reduction: str
-    ignore_index: int | None
-    label_smoothing: float
-    z_loss: float
     return_aux: bool
 
 
-class Targets(NamedTuple):
-    labels: Array
-    weights: Array | None
-    class_weights: Array | None
-
-
-class Head(NamedTuple):
-    hidden: Array
-    head: Array
-    bias: Array | None
-
-
-def check_logits(value: Data) -> Array:
-    logits = arguments.float_array("logits", value)
-    if logits.ndim == 0 or logits.shape[-1] == 0:
-        raise ValueError(f"logits must have shape [..., V] with V > 0; got {logits.shape}")
-    return logits
-
-
-def check_head(hidden: Data, head: Data, bias: Data | None, layout: str) -> tuple[Head, Projection]:
-    hidden = arguments.float_array("hidden", hidden)
-    head = arguments.matrix("head", head)
-    layout = arguments.choice("layout", layout, "vd", "dv")
-    classes, depth = head.shape if layout == "vd" else head.shape[::-1]
-    if classes == 0:
-        raise ValueError(f"head must have at least one class; got shape {head.shape}")
-    if hidden.shape[-1:] != (depth,):
-        raise ValueError(
-            f"hidden must have shape [..., {depth}] for a head of shape {head.shape} and "
-            f"layout {layout!r}; got {hidden.shape}"
-        )
-    checked = Head(hidden, head, None if bias is None else arguments.float_array("bias", bias))
-    if checked.bias is not None and checked.bias.shape != (classes,):
-        raise ValueError(f"bias must have shape ({classes},); got {checked.bias.shape}")
-
-    any_f64 = any(x is not None and x.dtype == F64 for x in checked)
-    # The products are traced later, when this setting may have ended.
-    precision = jax.config.values["jax_default_matmul_precision"] or "default"
-    return checked, Projection(layout, F64 if any_f64 else hidden.dtype, head.dtype, precision)
-
-
-def check_chunk_size(value: int | None) -> int | None:
-    chunk_size = arguments.optional_integer("chunk_size", value)
-    if chunk_size is not None and chunk_size < 1:
-        raise ValueError(f"chunk_size must be positive or None; got {chunk_size}")
-    return chunk_size
-
-
 def check_loss(
-    rows: Array,
-    columns: Size,
+    logits: Logits | Data,
     labels: Data,
     *,
     reduction: str,
     ignore_index: int | None,
     weights: Data | None,
     class_weights: Data | None,
-    label_smoothing: float,
-    z_loss: float,
+    label_smoothing: Data,
+    z_loss: Data,
     softcap: float | None,
     logit_scale: float,
     num_classes: int | None,
     return_aux: bool,
     vocab_axis_name: Hashable | None,
-) -> tuple[Targets, Options]:
-    """`rows` has a row for each token, and this device has `columns` of each token's logits."""
-    tokens = rows.shape[:-1]
-    ignore_index = arguments.optional_integer("ignore_index", ignore_index)
-    labels, ignore_index = arguments.indices("labels", labels, ignore_index)
-    if labels.shape != tokens:
-        raise ValueError(f"labels must have shape {tokens}, one for each token; got {labels.shape}")
-    if any(spec_of(rows)):
-        labels = resharded(labels, spec_of(rows)[:-1])
-
-    classes = arguments.vocabulary(vocab_axis_name, columns)
-    num_classes = arguments.optional_integer("num_classes", num_classes)
-    if num_classes:
-        most = arguments.MAX_COUNT if is_symbolic(classes.total) else classes.total
-        if not 0 < num_classes <= most:
-            raise ValueError(
-                f"num_classes must be in [1, {classes.total}], the vocabulary; got {num_classes}"
-            )
-        classes = dataclasses.replace(classes, total=num_classes)
-
-    smoothing = arguments.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
-    scale = arguments.number("logit_scale", logit_scale)
-    softcap = arguments.optional_positive("softcap", softcap)
-    if softcap is not None and abs(scale) / softcap > 1e38:
-        raise ValueError(f"softcap must be at least logit_scale / 1e38; got {softcap} and {scale}")
-
-    options = Options(
-        rows=RowOptions(classes, scale, softcap, smoothing=smoothing > 0),
-        reduction=arguments.choice("reduction", reduction, "none", "sum", "mean"),
-        ignore_index=ignore_index,
-        label_smoothing=smoothing,
-        z_loss=arguments.number("z_loss", z_loss),
-        return_aux=arguments.flag("return_aux", return_aux),
-    )
-    targets = Targets(
-        labels,
-        None if weights is None else _token_weights(weights, labels),
-        None if class_weights is None else _class_weights(class_weights, (classes.total,)),
-    )
-    return targets, options
-
-
-def _token_weights(value: Data, labels: Array) -> Array:
-    weights = arguments.real_array("weights", value)
-    pairs = zip(reversed(weights.shape), reversed(labels.shape), strict=False)
-    if weights.ndim > labels.ndim or any(size not in (1, needed) for size, needed in pairs):
+    temperature: Data,
+    mask: Data | None,
+) -> tuple[Tokens, Options]:
+    beside = Logits(0, softcap=softcap, logit_scale=logit_scale, num_classes=num_classes)
+    if not isinstance(logits, Logits):
+        logits = dataclasses.replace(beside, x=logits)
+    elif (beside.softcap, beside.logit_scale, beside.num_classes) != (None, 1, None):
         raise ValueError(
-            f"weights must broadcast to the labels' shape {labels.shape}; got {weights.shape}"
+            "softcap, logit_scale and num_classes must be given to the Logits, not beside it; "
+            f"got {softcap}, {logit_scale} and {num_classes}"
         )
-    if any(spec_of(weights)):
-        return resharded(jnp.broadcast_to(weights, labels.shape), spec_of(labels))
-    return weights
+    source = Source.of(logits, vocab_axis_name)
+
+    given = _per_token(source, temperature, mask, weights)
+    ignore_index = arguments.optional_integer("ignore_index", ignore_index)
+    if _are_soft(labels, source):
+        given["targets"] = _targets(labels, source)
+    else:
+        labels, ignore_index = arguments.indices("labels", labels, ignore_index)
+        if labels.shape != source.tokens:
+            raise ValueError(
+                f"labels must have shape {source.tokens}, one for each token; got {labels.shape}"
+            )
+        given["labels"] = _like_the_tokens(labels, source)
+    if class_weights is not None:
+        given["class_weights"] = _class_weights(class_weights, source)
+    given |= _scalar("z_loss", z_loss) | _scalar("label_smoothing", label_smoothing)
+    smoothing = given.get("label_smoothing")
+    if isinstance(smoothing, Constant) and not 0 <= smoothing.value <= 1:
+        raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
+
+    options = Options(check_reduction(reduction), arguments.flag("return_aux", return_aux))
+    return Tokens(source, given, ignore_index), options
 
 
-def _class_weights(value: Data, shape: Shape) -> Array:
+def check_head(
+    hidden: Data, head: Data, bias: Data | None, layout: str, chunk_size: int | None
+) -> Logits:
+    head = arguments.matrix("head", head)
+    return Logits(hidden, head, bias=bias, layout=layout, chunk_size=chunk_size)
+
+
+def check_log_probs(
+    logits: Logits | Data,
+    ids: Data | None,
+    temperature: Data,
+    mask: Data | None,
+    ignore_index: int | None,
+    vocab_axis_name: Hashable | None,
+) -> Tokens:
+    source = Source.of(logits, vocab_axis_name)
+    given = _per_token(source, temperature, mask)
+    ignore_index = arguments.optional_integer("ignore_index", ignore_index)
+    if ids is not None:
+        ids, ignore_index = arguments.indices("ids", ids, ignore_index)
+        if source.tokens not in (ids.shape, ids.shape[:-1]):
+            raise ValueError(
+                f"ids must have the tokens' shape {source.tokens}, or one more axis; "
+                f"got {ids.shape}"
+            )
+        given["ids"] = _like_the_tokens(ids, source)
+    return Tokens(source, given, ignore_index)
+
+
+def check_divergence(
+    student: Logits | Data,
+    teacher: Logits | Data,
+    beta: float,
+    temperature: Data,
+    weights: Data | None,
+    mask: Data | None,
+    vocab_axis_name: Hashable | None,
+) -> tuple[Tokens, Source, float]:
+    """The student's tokens, the teacher and `beta`."""
+    source = Source.of(student, vocab_axis_name, "student")
+    other = Source.of(teacher, vocab_axis_name, "teacher")
+    if other.tokens != source.tokens:
+        raise ValueError(
+            f"teacher must have the student's tokens, {source.tokens}; got {other.tokens}"
+        )
+    if other.classes.total != source.classes.total:
+        raise ValueError(
+            f"teacher must have the student's {source.classes.total} classes; got "
+            f"{other.classes.total}. A Logits takes num_classes, if the rest is padding."
+        )
+    if source.classes.axes and other.classes != source.classes:
+        raise ValueError(
+            f"teacher must have the student's {source.classes.length} columns on each device, "
+            f"so that both hold the same classes; got {other.classes.length}"
+        )
+    beta = arguments.number("beta", beta)
+    if not 0 <= beta <= 1:
+        raise ValueError(f"beta must be in [0, 1]; got {beta}")
+    return Tokens(source, _per_token(source, temperature, mask, weights)), other, beta
+
+
+def check_top_k(
+    logits: Logits | Data, k: int, temperature: Data, vocab_axis_name: Hashable | None
+) -> tuple[Tokens, int]:
+    source = Source.of(logits, vocab_axis_name)
+    count = arguments.optional_integer("k", k)
+    classes = source.classes.total
+    if count is None or count < 1 or (not is_symbolic(classes) and count > classes):
+        raise ValueError(f"k must be in [1, {classes}], the number of classes; got {k}")
+    return Tokens(source, _per_token(source, temperature)), count
+
+
+def check_reduction(reduction: str) -> str:
+    return arguments.choice("reduction", reduction, "none", "sum", "mean")
+
+
+def _per_token(
+    source: Source, temperature: Data, mask: Data | None = None, weights: Data | None = None
+) -> Given:
+    given: Given = {}
+    checked = arguments.number_or_array("temperature", temperature)
+    if not isinstance(checked, Constant):
+        given["temperature"] = _broadcasting("temperature", checked, source)
+    elif checked.value <= 0:
+        raise ValueError(f"temperature must be positive; got {temperature}")
+    elif checked.value != 1:
+        given["temperature"] = checked
+    for name, value in (("mask", mask), ("weights", weights)):
+        if value is not None:
+            given[name] = _broadcasting(name, arguments.real_array(name, value), source)
+    return given
+
+
+def _broadcasting(name: str, array: Array, source: Source) -> Array:
+    tokens = source.tokens
+    pairs = zip(reversed(array.shape), reversed(tokens), strict=False)
+    if array.ndim > len(tokens) or any(size not in (1, needed) for size, needed in pairs):
+        raise ValueError(f"{name} must broadcast to the tokens' shape {tokens}; got {array.shape}")
+    if any(spec_of(array)):
+        return _like_the_tokens(jnp.broadcast_to(array, tokens), source)
+    return array
+
+
+def _like_the_tokens(array: Array, source: Source) -> Array:
+    """On Explicit mesh axes. Where the logits are whole, arrays keep their own sharding."""
+    spec = spec_of(source.rows)
+    if not any(spec):
+        return array
+    return resharded(array, (*spec[:-1], *[None] * (array.ndim - len(source.tokens))))
+
+
+def _scalar(name: str, value: Data) -> Given:
+    """Nothing, if it is known to be 0."""
+    checked = arguments.number_or_array(name, value)
+    if isinstance(checked, Constant):
+        return {name: checked} if checked.value else {}
+    if checked.ndim:
+        raise TypeError(f"{name} must be a scalar; got shape {checked.shape}")
+    return {name: checked}
+
+
+def _are_soft(labels: Data, source: Source) -> bool:
+    """Floats of any other rank are a mistake in the dtype of integer labels."""
+    leaves = jax.tree.leaves(labels)
+    floats = any(isinstance(x, float) or is_float(getattr(x, "dtype", int)) for x in leaves)
+    return floats and arguments.real_array("labels", labels).ndim > len(source.tokens)
+
+
+def _targets(value: Data, source: Source) -> Array:
+    targets = arguments.float_array("labels", value)
+    shape = (*source.tokens, source.classes.length)
+    if targets.shape != shape:
+        raise ValueError(
+            f"labels must have the logits' shape {shape}, as soft targets; got {targets.shape}"
+        )
+    return targets
+
+
+def _class_weights(value: Data, source: Source) -> Array:
     weights = arguments.real_array("class_weights", value)
+    shape = (source.classes.total,)
     if weights.shape != shape:
         raise ValueError(f"class_weights must have shape {shape}; got {weights.shape}")
     return weights

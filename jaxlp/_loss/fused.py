@@ -11,8 +11,8 @@ from jaxlp._core.body import Chunk, added
 from jaxlp._core.kernel import Buffer, call
 from jaxlp._core.types import BF16, F32, Arrays, pick
 from jaxlp._loss import kernels
-from jaxlp._loss.statistics import own_labels
-from jaxlp._loss.types import Labels, Projection, RowOptions, Statistics, Sums
+from jaxlp._loss.shards import own_operands
+from jaxlp._loss.types import LABEL_SUMS, Projection, RowOptions
 
 _FORWARD = "jaxlp_linear_forward"
 _BACKWARD = "jaxlp_linear_backward"
@@ -32,26 +32,23 @@ def applies(chunk: Chunk, projection: Projection) -> bool:
 class Passes:
     projection: Projection
     rows: RowOptions
-    labels: Labels
     x: Arrays
 
-    def forward(self, find_argmax: bool) -> tuple[Statistics, Array]:
+    def forward(self) -> tuple[Arrays, Array]:
         """This device's statistics, and the logits in an order that only `backward` reads."""
         tokens = len(self.x["hidden"])
         block = backends.cpu.logits_block
         logits = Buffer((-(-self.rows.classes.length // block), tokens, block), F32)
+        statistics = dict.fromkeys(("max", *LABEL_SUMS), Buffer((tokens,), F32))
         found = self._call(
             _FORWARD,
             operands={"bias": self.x["bias"].astype(F32) if "bias" in self.x else None},
-            results=kernels.statistics_buffers((tokens,)) | {"logits": logits},
-            find_argmax=find_argmax,
+            results=statistics | {"logits": logits},
         )
-        found["argmax"] += self.rows.classes.start
-        return Statistics.among(found), found["logits"]
+        return pick(found, statistics), found["logits"]
 
-    def backward(
-        self, logits: Array, row_max: Array, d_sums: Sums, totals: Mapping[str, Array | None]
-    ) -> Arrays:
+    def backward(self, logits: Array, given: Arrays, totals: Mapping[str, Array | None]) -> Arrays:
+        """`given` holds `max` and the cotangents of the sums."""
         shapes = {
             "hidden": self.x["hidden"].shape,
             "head": self.x["head"].shape,
@@ -60,7 +57,7 @@ class Passes:
         so_far = totals.get("head")
         found = self._call(
             _BACKWARD,
-            operands={"max": row_max, **d_sums._asdict(), "logits": logits, "so_far": so_far},
+            operands={**pick(given, ["max", *LABEL_SUMS]), "logits": logits, "so_far": so_far},
             results={n: Buffer(shape, F32) if n in totals else None for n, shape in shapes.items()},
         )
         return added(pick(found, totals), pick(totals, ["bias"]))
@@ -70,12 +67,11 @@ class Passes:
         target: str,
         operands: Mapping[str, Array | None],
         results: Mapping[str, Buffer | None],
-        **attributes: bool,
     ) -> Arrays:
         hidden = self.x["hidden"].astype(BF16)
-        labels = kernels.label_operands(own_labels(self.labels, self.rows), self.rows)
+        labels = kernels.listed(own_operands(self.x, self.rows), kernels.LABEL_OPERANDS)
         scratch = backends.cpu.linear_scratch_bytes(*hidden.shape, self.rows.classes.length)
-        attributes["head_transposed"] = self.projection.layout == "dv"
+        attributes = {"head_transposed": self.projection.layout == "dv"}
         return call(
             target,
             operands={"hidden": hidden, "head": self.x["head"], **labels, **operands},

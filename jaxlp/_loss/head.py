@@ -1,28 +1,32 @@
-"""Losses of the logits that a head makes, as bodies for the loop over chunks."""
+"""Functions of the logits that a head makes, as bodies for the loop over chunks."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxlp._core.arithmetic import scaled
 from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, added
 from jaxlp._core.signature import Axes, Shard
-from jaxlp._core.types import BF16, F16, Arrays, omit, pick, varying_axes, varying_over
+from jaxlp._core.types import BF16, F16, Arrays, omit, pick, sum_dtype, varying_axes, varying_over
 from jaxlp._loss import fused
-from jaxlp._loss.products import PARAMETERS, Products, copies_held, fp16_unit
-from jaxlp._loss.statistics import RowGradient, RowStatistics, merged, row_operands
-from jaxlp._loss.types import SKIP_ROW, Labels, Projection, RowOptions, Statistics, Sums
+from jaxlp._loss.distribution import Distribution
+from jaxlp._loss.products import Products, copies_held, fp16_unit
+from jaxlp._loss.shards import merged
+from jaxlp._loss.softmax import CONSTANTS, SoftmaxGradient, softmax
+from jaxlp._loss.types import FACTORS, PARAMETERS, ROWS, SUMS, Projection, RowOptions
+
+Totals = Mapping[str, Array | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class HeadLoss(Body):
-    """Any function of the statistics of each token's logits.
+class HeadBody(Body):
+    """Any function of each token's logits.
 
-    It takes `hidden`, `head` and `labels`, and may take `bias` and `class_weights`. A subclass
-    defines `formula` and `results`, and adds to `axes` if it takes more.
+    It takes `hidden`, `head` and `labels`, and may take `bias`. A subclass defines `of_logits` and
+    `results`, and adds to `axes` if it takes more than a softmax does.
     """
 
     projection: Projection
@@ -30,107 +34,179 @@ class HeadLoss(Body):
 
     splits_vocabulary = True
 
-    @property
-    def finds_argmax(self) -> bool:
-        return "argmax" in self.results
-
-    def formula(self, statistics: Statistics, labels: Labels, x: Arrays) -> Arrays:
-        """Results with one value for each token."""
+    def of_logits(self, chunk: Chunk, x: Arrays) -> Arrays:
+        """Each token's results, which every device that shares the vocabulary has alike."""
         raise NotImplementedError
 
     @property
     def axes(self) -> Mapping[str, Axes]:
-        per_token = dict.fromkeys(("labels", *self.results), (TOKENS,))
-        return {**per_token, **self.projection.axes, "class_weights": ("all_classes",)}
+        per_token = dict.fromkeys(("labels", "row_scale", *FACTORS, *self.results), (TOKENS,))
+        return {
+            **per_token,
+            **self.projection.axes,
+            "targets": self.projection.axes["logits"],
+            "picks": (TOKENS, "picks"),
+            "class_weights": ("all_classes",),
+        }
+
+    def rows_in(self, chunk: Chunk) -> RowOptions:
+        dtype = self.projection.gradient_dtype
+        return dataclasses.replace(self.rows, classes=chunk.vocabulary, gradient_dtype=dtype)
 
     def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
         return max(super().floats_held(shard, derivatives), copies_held(shard, derivatives))
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
-        if name == "head" and fused.applies(chunk, self.projection):
-            return array.astype(BF16)
         return Products(self.projection, chunk).prepare(name, array)
 
     def values(self, chunk: Chunk, x: Arrays) -> Arrays:
-        passes = Passes(self, chunk, x)
-        return passes.results(passes.statistics, x)
+        return self.finished(chunk, x, self.of_logits(chunk, self.with_logits(chunk, x)))
 
     def pull(
-        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Mapping[str, Array | None]
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
     ) -> tuple[Arrays, Arrays]:
-        """By hand, to write the logits' gradient in 16 bits and add to the totals in place."""
-        passes = Passes(self, chunk, x)
-        others = omit(totals, PARAMETERS)
-        results, d_sums, d_others = passes.pull_formula(cotangents, pick(x, others))
-        return results, passes.gradients(d_sums, pick(totals, PARAMETERS)) | added(d_others, others)
-
-
-class Passes:
-    """One chunk on its way forward, to `statistics`, and back."""
-
-    def __init__(self, loss: HeadLoss, chunk: Chunk, x: Arrays, may_fuse: bool = True):
-        self._loss = loss
-        self._chunk = chunk
-        self._x = x
-        self._products = Products(loss.projection, chunk)
-        self._rows = dataclasses.replace(loss.rows, classes=chunk.vocabulary)
-        self._labels = Labels(jnp.where(x[KEPT], x["labels"], SKIP_ROW), x.get("class_weights"))
-        self._fused = None
-        if may_fuse and fused.applies(chunk, loss.projection):
-            self._fused = fused.Passes(loss.projection, self._rows, self._labels, x)
-            own, self._logits = self._fused.forward(loss.finds_argmax)
+        """By hand, to keep the logits' gradient in 16 bits and add to the totals in place."""
+        x = self.with_logits(chunk, x)
+        others = {n: x[n].astype(sum_dtype(x[n].dtype)) for n in omit(totals, PARAMETERS)}
+        results, found = self.pull_logits(chunk, x, cotangents, others)
+        d_logits = found.pop("logits")
+        products = Products(self.projection, chunk)
+        wanted = pick(totals, PARAMETERS)
+        if self.in_fp16(chunk):
+            units = fp16_unit(abs(d_logits).max(-1, initial=0))
+            d_logits = (d_logits / units[:, None]).astype(F16)
+            gradients = products.gradients_in_units(x, d_logits, units, wanted)
         else:
-            self._logits = self._products.logits(x)
-            operands = row_operands(self._logits, self._labels, self._rows)
-            own = Statistics.among(RowStatistics(self._rows, loss.finds_argmax)(**operands))
-        whole = merged(own, self._labels, self._rows, chunk.vocabulary.axes)
-        # Every device goes back from its own copy of these, with no sum.
-        self.statistics = jax.tree.map(lambda y: varying_over(varying_axes(own.max), y), whole)
+            gradients = products.gradients(x, d_logits, wanted)
+        return self.finished(chunk, x, results), gradients | added(found, pick(totals, others))
 
-    def results(self, statistics: Statistics, x: Arrays) -> Arrays:
-        return self._once(self._formula(statistics, x))
+    def pull_logits(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, others: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """The results of `of_logits`, and the gradients of `logits` and of the `others` inputs."""
 
-    def pull_formula(self, cotangents: Arrays, others: Arrays) -> tuple[Arrays, Sums, Arrays]:
-        """The results, and the cotangents of the sums and of the formula's `others` inputs."""
+        def run(moved: Arrays) -> tuple[Arrays, Arrays]:
+            results = self.of_logits(chunk, x | moved)
+            return self.finished(chunk, x, pick(results, cotangents)), results
 
-        def run(sums: Sums, others: Arrays) -> tuple[Arrays, Arrays]:
-            results = self._formula(self.statistics._replace(sums=sums), self._x | others)
+        _, pull, results = jax.vjp(run, pick(x, ["logits"]) | others, has_aux=True)
+        (found,) = pull(cotangents)
+        # The kernel has rounded it already, and XLA cancels this against the widening since.
+        return results, found | {"logits": found["logits"].astype(self.projection.gradient_dtype)}
+
+    def in_fp16(self, chunk: Chunk) -> bool:
+        """Whether the backward products take fp16, which could not hold a higher derivative."""
+        return self.projection.dtype == F16 and chunk.is_first_gradient
+
+    def with_logits(self, chunk: Chunk, x: Arrays) -> Arrays:
+        return self.harmless(x) | {"logits": Products(self.projection, chunk).logits(x)}
+
+    def harmless(self, x: Arrays) -> Arrays:
+        """Whatever an ignored token holds would meet a cotangent of 0, and 0 * NaN is NaN."""
+        scalars = [name for name in x if self.axes.get(name) == (TOKENS,)]
+        ones = {name: jnp.where(x[KEPT], x[name], jnp.ones_like(x[name])) for name in scalars}
+        return x | ones | {"labels": jnp.where(x[KEPT], x["labels"], self.rows.skip_label)}
+
+    def finished(self, chunk: Chunk, x: Arrays, results: Arrays) -> Arrays:
+        """With zeros for ignored tokens, and as terms that the loop adds up over the devices."""
+        return {name: chunk.vocabulary.once(_where_kept(x, y)) for name, y in results.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadLoss(HeadBody):
+    """A function of each token's softmax. A subclass defines `formula` and `results`."""
+
+    def formula(self, distribution: Distribution, x: Arrays) -> Arrays:
+        raise NotImplementedError
+
+    def of_statistics(self, chunk: Chunk, x: Arrays, statistics: Arrays) -> Arrays:
+        return self.formula(Distribution(statistics, x, self.rows_in(chunk)), x)
+
+    def of_logits(self, chunk: Chunk, x: Arrays) -> Arrays:
+        return self.of_statistics(chunk, x, softmax(x, self.rows_in(chunk)))
+
+    def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
+        if name == "head" and self._is_fused(chunk):
+            return array.astype(BF16)
+        return super().prepare(chunk, name, array)
+
+    def values(self, chunk: Chunk, x: Arrays) -> Arrays:
+        if not self._is_fused(chunk):
+            return super().values(chunk, x)
+        x = self.harmless(x)
+        statistics, _ = self._fused_forward(chunk, x)
+        return self.finished(chunk, x, self.of_statistics(chunk, x, statistics))
+
+    def pull(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
+    ) -> tuple[Arrays, Arrays]:
+        if not omit(totals, PARAMETERS):
+            if self._is_fused(chunk):
+                return self._pull_fused(chunk, self.harmless(x), cotangents, totals)
+            if self.in_fp16(chunk) and "targets" not in x:
+                return self._pull_in_fp16(chunk, self.with_logits(chunk, x), cotangents, totals)
+        return super().pull(chunk, x, cotangents, totals)
+
+    def _is_fused(self, chunk: Chunk) -> bool:
+        return not self.rows.around_top and fused.applies(chunk, self.projection)
+
+    def _fused_forward(self, chunk: Chunk, x: Arrays) -> tuple[Arrays, Array]:
+        rows = self.rows_in(chunk)
+        own, logits = fused.Passes(self.projection, rows, x).forward()
+        return merged(own, x, rows, chunk.vocabulary.axes), logits
+
+    def _pull_fused(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
+    ) -> tuple[Arrays, Arrays]:
+        statistics, logits = self._fused_forward(chunk, x)
+        results, given = self._pull_sums(chunk, x, statistics, cotangents)
+        passes = fused.Passes(self.projection, self.rows_in(chunk), x)
+        return results, passes.backward(logits, given, totals)
+
+    def _pull_in_fp16(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
+    ) -> tuple[Arrays, Arrays]:
+        """The statistics bound each row's gradient, so the kernel can write it in units."""
+        rows = dataclasses.replace(self.rows_in(chunk), gradient_dtype=F16)
+        statistics = softmax(x, rows)
+        results, given = self._pull_sums(chunk, x, statistics, cotangents)
+        units = fp16_unit(_bound(x, statistics, given, rows))
+        in_units = {name: scaled(1 / units, d) for name, d in pick(given, SUMS).items()}
+        d_logits = SoftmaxGradient(rows)(**pick(x, ROWS), **given | in_units)["d_logits"]
+        products = Products(self.projection, chunk)
+        return results, products.gradients_in_units(x, d_logits, units, totals)
+
+    def _pull_sums(
+        self, chunk: Chunk, x: Arrays, statistics: Arrays, cotangents: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """The results, and what a gradient kernel takes: the CONSTANTS and the sums' cotangents."""
+        # Every device goes back from its own copy of the statistics, with no sum.
+        own = {name: varying_over(varying_axes(x[KEPT]), y) for name, y in statistics.items()}
+
+        def run(sums: Arrays) -> tuple[Arrays, Arrays]:
+            results = self.of_statistics(chunk, x, own | sums)
             return pick(results, cotangents), results
 
-        _, pull, results = jax.vjp(run, self.statistics.sums, others, has_aux=True)
-        d_sums, d_others = pull(cotangents)
-        return self._once(results), d_sums, self._once(d_others)
+        _, pull, results = jax.vjp(run, pick(own, SUMS), has_aux=True)
+        (d_sums,) = pull({name: _where_kept(x, d) for name, d in cotangents.items()})
+        return self.finished(chunk, x, results), pick(own, CONSTANTS) | d_sums
 
-    def d_logits(self, d_sums: Sums, dtype: np.dtype) -> Array:
-        operands = row_operands(self._logits, self._labels, self._rows) | d_sums._asdict()
-        return RowGradient(self._rows, dtype)(**operands, max=self.statistics.max)["d_logits"]
 
-    def gradients(self, d_sums: Sums, totals: Mapping[str, Array | None]) -> Arrays:
-        if self._fused:
-            return self._fused.backward(self._logits, self.statistics.max, d_sums, totals)
-        projection = self._loss.projection
-        if projection.dtype != F16 or not self._chunk.is_first_gradient:
-            d_logits = self.d_logits(d_sums, projection.gradient_dtype)
-            return self._products.gradients(self._x, d_logits, totals)
-        units = fp16_unit(self._bound(d_sums))
-        d_logits = self.d_logits(Sums(*(d / units for d in d_sums)), F16)
-        return self._products.gradients_in_units(self._x, d_logits, units, totals)
+def _where_kept(x: Arrays, array: Array) -> Array:
+    return jnp.where(jnp.expand_dims(x[KEPT], range(1, array.ndim)), array, 0)
 
-    def _bound(self, d_sums: Sums) -> Array:
-        """For each token, on the elements of its logits' gradient."""
-        weights = self._labels.class_weights
-        rest, label_logit, gap = map(abs, d_sums)
-        gap *= 1 if weights is None else abs(weights).max()
-        bound = (rest * self.statistics.sums.rest + label_logit + gap) * abs(self._rows.scale)
-        # The cotangents themselves, divided by the unit, have to fit in f32.
-        return jnp.maximum(bound, (rest + label_logit + gap) * 2.0**-100)
 
-    def _formula(self, statistics: Statistics, x: Arrays) -> Arrays:
-        # Whatever an ignored token holds would meet a cotangent of 0, and 0 * NaN is NaN.
-        scalars = [name for name in omit(x, ["labels"]) if self._loss.axes.get(name) == (TOKENS,)]
-        safe = {name: jnp.where(x[KEPT], x[name], jnp.ones_like(x[name])) for name in scalars}
-        results = self._loss.formula(statistics, self._labels, x | safe)
-        return {name: jnp.where(x[KEPT], results[name], 0) for name in self._loss.results}
-
-    def _once(self, arrays: Arrays) -> Arrays:
-        return {name: self._chunk.vocabulary.once(array) for name, array in arrays.items()}
+def _bound(x: Arrays, statistics: Arrays, given: Arrays, rows: RowOptions) -> Array:
+    """For each token, on the elements of its gradient, from the cotangents that are `given`."""
+    sizes = {name: abs(cotangent) for name, cotangent in pick(given, SUMS).items()}
+    scale = x.get("row_scale", 1)
+    rest = statistics["rest"]
+    largest_weight = abs(x["class_weights"]).max() if "class_weights" in x else 1
+    bound = sizes["rest"] * scale * rest + sizes["pivot_logit"] + sizes["gap"] * largest_weight
+    if "moment" in sizes:
+        bound += sizes["moment"] * (scale * statistics["moment"] + rest)
+    if "picked" in sizes:
+        bound += sizes["picked"].sum(-1)
+    # The cotangents themselves, divided by the unit, have to fit in f32.
+    floor = sum(size.sum(range(1, size.ndim)) for size in sizes.values()) * 2.0**-100
+    return jnp.maximum(bound * abs(rows.shaping.scale), floor)

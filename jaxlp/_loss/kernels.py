@@ -1,137 +1,168 @@
-"""The custom calls of the loss, each beside its stand-in. cc/ffi/decode_loss.h is the other side.
+"""The custom calls of the softmax, each beside its stand-in. cc/ffi/decode_loss.h reads them.
 
-Labels and class weights are those of this device's classes alone.
+Labels, picks and class weights are those of this device's classes alone.
 """
 
-import jax.numpy as jnp
+import functools
+from collections.abc import Collection, Iterable
+
+import jax
 import numpy as np
 from jax import Array
 
 from jaxlp._core import backends
-from jaxlp._core.body import TOKENS, VOCABULARY
 from jaxlp._core.kernel import Buffer, Kernel, call
-from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, F32, INT32, Arrays, Shape, Size, is_symbolic
+from jaxlp._core.signature import Shard
+from jaxlp._core.types import F32, INT32, Arrays, Shape, is_symbolic, omit
 from jaxlp._loss import plain
-from jaxlp._loss.types import Labels, Projection, RowOptions, Statistics, Sums
+from jaxlp._loss.types import LABEL_SUMS, SUMS, TANGENT, TARGET_SUMS, RowOptions, Shaping
+
+LABEL_OPERANDS = ("labels", "class_weights", "class_limit", "row_scale")
+_SOFTMAX_OPERANDS = ("logits", *LABEL_OPERANDS, "picks", "targets")
+_KERNEL_FACTORS = ("per_nll", "per_lse", "per_lse_squared", "per_logit")
+
+Buffers = dict[str, Buffer | None]
 
 
-def label_operands(labels: Labels, options: RowOptions) -> dict[str, Array | None]:
+def listed(x: Arrays, names: Iterable[str]) -> dict[str, Array | None]:
+    return {name: x.get(name) for name in names}
+
+
+def sums_of(operands: Collection[str], options: RowOptions) -> list[str]:
+    """The sums that a softmax with these operands has."""
+    names = [*LABEL_SUMS]
+    names += ["moment"] if options.around_top else []
+    names += ["picked"] if "picks" in operands else []
+    names += TARGET_SUMS if "targets" in operands else []
+    return names
+
+
+def shaping_attributes(shaping: Shaping) -> dict[str, object]:
+    return {"scale": np.float32(shaping.scale), "softcap": np.float32(shaping.softcap or 0)}
+
+
+def class_attributes(options: RowOptions) -> dict[str, object]:
     classes = options.classes
-    limit = classes.real_length[None] if classes.axes else None
-    return {"labels": labels.labels, "class_weights": labels.class_weights, "class_limit": limit}
+    count = classes.length if classes.axes else classes.total
+    num_classes = np.int64(0 if is_symbolic(count) else count)  # 0 stands for all.
+    return {"num_classes": num_classes, **shaping_attributes(options.shaping)}
 
 
 def row_attributes(options: RowOptions) -> dict[str, object]:
-    classes = options.classes
-    count = classes.length if classes.axes else classes.total
-    return {
-        "num_classes": np.int64(0 if is_symbolic(count) else count),  # 0 stands for all.
-        "scale": np.float32(options.scale),
-        "softcap": np.float32(options.softcap or 0),
-        "smoothing": options.smoothing,
-    }
+    flags = {"smoothing": options.smoothing, "skip_label": np.int64(options.skip_label)}
+    return class_attributes(options) | flags
 
 
-def statistics_buffers(rows: Shape) -> dict[str, Buffer]:
-    floats = dict.fromkeys(("max", *Sums._fields), Buffer(rows, F32))
-    return floats | {"argmax": Buffer(rows, INT32)}
-
-
-def _row_scratch() -> dict[str, Buffer]:
+def row_scratch() -> Buffers:
     return {"scratch": Buffer((backends.cpu.row_scratch_bytes // 4,), F32)}
 
 
-def _statistics(
-    logits: Array, labels: Labels, options: RowOptions, find_argmax: bool
-) -> Statistics:
-    found = call(
-        statistics.target,
-        operands={"logits": logits, **label_operands(labels, options)},
-        results=statistics_buffers(logits.shape[:-1]) | _row_scratch(),
-        attributes=row_attributes(options) | {"find_argmax": find_argmax},
-    )
-    return Statistics.among(found)
+def _sum_buffers(x: Arrays, options: RowOptions) -> Buffers:
+    def shape(name: str) -> Shape:
+        return x["picks" if name == "picked" else "labels"].shape
+
+    return dict.fromkeys(SUMS) | {name: Buffer(shape(name), F32) for name in sums_of(x, options)}
 
 
-def _tangent(
-    logits: Array, labels: Labels, row_max: Array, d_logits: Array, options: RowOptions
-) -> Sums:
-    found = call(
-        tangent.target,
-        operands={
-            "logits": logits,
-            **label_operands(labels, options),
-            "max": row_max,
-            "tangent": d_logits,
-        },
-        results=dict.fromkeys(Sums._fields, Buffer(logits.shape[:-1], F32)) | _row_scratch(),
-        attributes=row_attributes(options),
-    )
-    return Sums.among(found)
-
-
-def _gradient(
-    logits: Array,
-    labels: Labels,
-    row_max: Array,
-    cotangents: Sums,
+def _call_softmax(
+    target: str,
+    x: Arrays,
     options: RowOptions,
-    dtype: np.dtype,
-) -> Array:
+    more_operands: Iterable[str] = (),
+    more_results: Buffers | None = None,
+    in_place: dict[str, str] | None = None,
+) -> Arrays:
+    rows = x["labels"].shape
+    argmax = Buffer(rows, INT32) if options.around_top else None
+    statistics = {"max": Buffer(rows, F32), "argmax": argmax, **_sum_buffers(x, options)}
+    found = call(
+        target,
+        operands=listed(x, [*_SOFTMAX_OPERANDS, *more_operands]),
+        results=statistics | (more_results or {}) | row_scratch(),
+        attributes=row_attributes(options) | {"around_top": options.around_top},
+        in_place=in_place,
+    )
+    return omit(found, ["scratch"])
+
+
+def _softmax(x: Arrays, options: RowOptions) -> Arrays:
+    return _call_softmax(softmax.target, x, options)
+
+
+def _with_tangent(x: Arrays, options: RowOptions) -> Arrays:
+    tangents = TANGENT.joined({}, _sum_buffers(x, options))
+    return _call_softmax(with_tangent.target, x, options, ["d_logits", "d_targets"], tangents)
+
+
+WITH_GRADIENT = "jaxlp_softmax_with_gradient"
+
+
+def with_gradient(x: Arrays, options: RowOptions, dtype: np.dtype, in_place: bool) -> Arrays:
+    """It has no stand-in, since it is a softmax and then a gradient. See `SoftmaxWithGradient`."""
+    factors = {}
+    if "per_spread" in x:  # The spread is `sum(class_weights) * lse - sum(class_weights * z)`.
+        factors["per_lse"] = x["per_spread"] * x["total_weight"]
+        factors["per_logit"] = -x["per_spread"]
+    logits = x["logits"]
+    return _call_softmax(
+        WITH_GRADIENT,
+        x | factors,
+        options,
+        more_operands=_KERNEL_FACTORS,
+        more_results={"d_logits": Buffer(logits.shape, dtype)},
+        in_place={"logits": "d_logits"} if in_place and logits.dtype == dtype else None,
+    )
+
+
+def _gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array:
+    if "picked" not in x:
+        x = omit(x, ["picks"])
+    elif x["picks"].shape[-1] != 1:  # The kernel adds up neighbours that pick the same class.
+        picks, picked = jax.lax.sort((x["picks"], x["picked"]), num_keys=1)
+        x = x | {"picks": picks, "picked": picked}
     found = call(
         gradient.target,
-        operands={
-            "logits": logits,
-            **label_operands(labels, options),
-            "max": row_max,
-            **cotangents._asdict(),
-        },
-        results={"gradient": Buffer(logits.shape, dtype)},
-        attributes=row_attributes(options),
+        operands=listed(x, [*_SOFTMAX_OPERANDS, "max", *SUMS]),
+        results={"gradient": Buffer(x["logits"].shape, dtype), **row_scratch()},
+        attributes=row_attributes(options)
+        | {"around_top": options.around_top, "of_targets": of == "targets"},
     )
     return found["gradient"]
 
 
-def _product(
-    result: str, x: Arrays, projection: Projection, classes: Split, dtype: np.dtype
-) -> Array:
-    sizes: dict[str, Size] = {}
-    left, right = (name for name in ("logits", "hidden", "head") if name != result)
-    for name in (left, right):
-        sizes.update(zip(projection.axes[name], x[name].shape, strict=True))
-    scratch = backends.cpu.product_scratch_bytes(sizes[TOKENS], sizes["depth"], sizes[VOCABULARY])
-    rounding = np.int64(projection.dtype == BF16)
-    if rounding and projection.head_dtype == BF16 and "head" in x:
-        # XLA cancels this against the widening that a higher derivative has done.
-        x = x | {"head": x["head"].astype(BF16)}
-    shape = tuple(sizes[axis] for axis in projection.axes[result])
+def _curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
+    cotangents = dict.fromkeys(LABEL_SUMS)
+    names = ["logits", *LABEL_OPERANDS, "max", "d_logits", *TANGENT.joined(cotangents, cotangents)]
     found = call(
-        product.target,
-        operands={
-            "left": x[left],
-            "right": x[right],
-            "addend": x.get("addend"),
-            "kept": x["kept"].astype(jnp.uint8),
-            "class_limit": classes.real_length[None],
-            "scale": x["scale"][None] if "scale" in x else None,
-        },
-        results={
-            "product": Buffer(shape, F32 if "addend" in x else dtype),
-            "scratch": Buffer((scratch,), jnp.uint8),
-        },
-        attributes={
-            "result": np.int64(("logits", "hidden", "head").index(result)),
-            "head_transposed": projection.layout == "dv",
-            "round_left": rounding,
-            "round_right": rounding,
-        },
-        in_place={"addend": "product"},
+        curvature.target,
+        operands=listed(x, names),
+        results={"curvature": Buffer(x["logits"].shape, dtype), **row_scratch()},
+        attributes=row_attributes(options),
     )
-    return found["product"].astype(dtype)
+    return found["curvature"]
 
 
-statistics = Kernel("jaxlp_cross_entropy_statistics", _statistics, plain.statistics)
-tangent = Kernel("jaxlp_cross_entropy_tangent", _tangent, plain.tangent)
-gradient = Kernel("jaxlp_cross_entropy_gradient", _gradient, plain.gradient)
-product = Kernel("jaxlp_head_product", _product, plain.product, portable=False)
+def _largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
+    scratch = Buffer((backends.cpu.top_k_scratch_bytes // 4,), F32)
+    buffer = functools.partial(Buffer, (*x["logits"].shape[:-1], k))
+    found = call(
+        _top_k.target,
+        operands=listed(x, ["logits", "class_limit"]),
+        results={"top": buffer(F32), "classes": buffer(INT32), "scratch": scratch},
+        attributes=class_attributes(options),
+    )
+    return omit(found, ["scratch"])
+
+
+softmax = Kernel("jaxlp_softmax", _softmax, plain.softmax)
+with_tangent = Kernel("jaxlp_softmax_with_tangent", _with_tangent, plain.softmax_with_tangent)
+gradient = Kernel("jaxlp_softmax_gradient", _gradient, plain.gradient)
+curvature = Kernel("jaxlp_softmax_curvature", _curvature, plain.curvature)
+_top_k = Kernel("jaxlp_top_k", _largest, plain.largest)
+
+
+def largest(shard: Shard, x: Arrays, options: RowOptions, k: int) -> Arrays:
+    """The `k` largest shaped logits as `top`, and their `classes`."""
+    if k > getattr(shard.kernels, "top_k_limit", k):  # CUDA keeps its list in shared memory.
+        return plain.largest(x, options, k)
+    return _top_k(shard, x, options, k)

@@ -1,4 +1,4 @@
-"""Runs a `HeadLoss`, and chooses what its sum keeps for the backward pass.
+"""Runs a `HeadBody`, and chooses what its sum keeps for the backward pass.
 
 With many tokens and many classes, it keeps the f32 gradients. With few of either, the gradient of
 the logits takes less room, which matters most where `scan` keeps one for every step. Both ways take
@@ -25,38 +25,41 @@ from jaxlp._core.types import (
     varying_axes,
     varying_over,
 )
-from jaxlp._loss.head import HeadLoss, Passes
-from jaxlp._loss.products import PARAMETERS, Products, copies_held
-from jaxlp._loss.types import Projection
+from jaxlp._loss.head import HeadBody
+from jaxlp._loss.logits import Source
+from jaxlp._loss.products import Products, copies_held
+from jaxlp._loss.types import PARAMETERS, Projection
 
 
-def over_head(
-    loss: HeadLoss,
-    x: Mapping[str, Array | None],
-    chunk_size: int | None = None,
-    weights: Array | None = None,
-) -> Arrays:
-    """The results of `loss`. With `weights`, also TOTAL: the weighted sum of the result "loss"."""
-    classes = loss.rows.classes
-    inputs = {name: array for name, array in x.items() if array is not None}
-    if classes.axes:  # Its gradient crosses devices in this dtype.
-        inputs["hidden"] = inputs["hidden"].astype(sum_dtype(loss.projection.dtype))
-    inputs["head"] = varying_over(varying_axes(classes.start), inputs["head"])
-    loop = Loop(loss, classes, chunk_size)
+def over_head(body: HeadBody, source: Source, x: Arrays, weights: Array | None = None) -> Arrays:
+    """The results of `body`, which takes the arrays of `source` and `x`.
+
+    With `weights`, there is also TOTAL: the weighted sum of the result "loss".
+    """
+    loop = Loop(body, source.classes, source.chunk_size)
+    inputs = x | head_operands(source) | {KEPT: x["labels"] != body.rows.skip_label}
     if weights is None:
         found = loop(**inputs)
     else:
         found = HeadTotal(loop, term="loss")(**inputs, weights=weights)
-    return {name: classes.sum(array) for name, array in found.items()}
+    return {name: source.classes.sum(array) for name, array in found.items()}
+
+
+def head_operands(source: Source) -> Arrays:
+    x = dict(source.arrays)
+    if source.classes.axes:  # Its gradient crosses devices in this dtype.
+        x["hidden"] = x["hidden"].astype(source.wide)
+    x["head"] = varying_over(varying_axes(source.classes.start), x["head"])
+    return x
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadTotal(Total):
-    """Its loop runs a `HeadLoss`."""
+    """Its loop runs a `HeadBody`."""
 
     def results_and_slope(self, x: Arrays, weights: Array, dx: Arrays) -> tuple[Arrays, Array]:
         loss = self.loop.body
-        assert isinstance(loss, HeadLoss)
+        assert isinstance(loss, HeadBody)
         if not self._logits_are_smaller(loss.projection, x[KEPT].size, dx):
             return super().results_and_slope(x, weights, dx)
 
@@ -82,7 +85,7 @@ class HeadTotal(Total):
 class _WithLogitsGradient(Body):
     """The results of `loss`, and as `logits` the gradient there of the sum of WEIGHTS * `term`."""
 
-    loss: HeadLoss
+    loss: HeadBody
     term: str
 
     splits_vocabulary = True
@@ -96,12 +99,17 @@ class _WithLogitsGradient(Body):
         return {**self.loss.results, "logits": self.loss.projection.gradient_dtype}
 
     def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
-        return Products(self.loss.projection, chunk).prepare(name, array)
+        return self.loss.prepare(chunk, name, array)
+
+    def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
+        return self.loss.floats_held(shard, derivatives)
 
     def values(self, chunk: Chunk, x: Arrays) -> Arrays:
-        passes = Passes(self.loss, chunk, x, may_fuse=False)
-        results, d_sums, _ = passes.pull_formula({self.term: x[WEIGHTS]}, {})
-        return results | {"logits": passes.d_logits(d_sums, self.results["logits"])}
+        cotangents = {self.term: x[WEIGHTS]}
+        results, d_logits = self.loss.pull_logits(
+            chunk, self.loss.with_logits(chunk, x), cotangents, {}
+        )
+        return self.loss.finished(chunk, x, results) | d_logits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""What the kernels compute, in `jax.numpy`. These also give the second derivatives.
+"""What the softmax kernels compute, in `jax.numpy`. These also give the higher derivatives.
 
-Labels and class weights are those of this device's classes alone.
+Labels, picks and class weights are those of this device's classes alone.
 """
 
 import functools
@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import positions
-from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, Arrays, sum_dtype
-from jaxlp._loss.types import SKIP_ROW, Labels, Projection, RowOptions, Statistics, Sums
+from jaxlp._core.arithmetic import positions, scaled, times
+from jaxlp._core.types import Arrays, jvp_of, pick, rows_at, sum_dtype
+from jaxlp._loss.types import NO_LABEL, SUMS, TANGENT, RowOptions, Shaping
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
@@ -35,98 +34,133 @@ def _capped_jvp(
 
 
 @jax.custom_jvp
-def _at_most(z: Array, row_max: Array) -> Array:
+def _at_most(u: Array, row_max: Array) -> Array:
     """Changes no value. But XLA can no longer fuse `scale * x - row_max` into one instruction,
     which would skip a rounding that the maximum has had."""
-    return jnp.minimum(z, row_max)
+    return jnp.minimum(u, row_max)
 
 
 _at_most.defjvps(lambda tangent, *_: tangent, None)
 
 
-def _columns(logits: Array) -> Array:
+def columns(logits: Array) -> Array:
     """Sharded like the logits, or XLA might gather a mask of their size."""
     return jnp.zeros_like(logits, jnp.int32) + positions(logits.shape, -1)
 
 
-def _shaped(logits: Array, labels: Array, options: RowOptions) -> tuple[Array, Array]:
-    """Returns `z` and where it counts. Elsewhere it is 0, whatever the logits hold."""
-    counts = (labels != SKIP_ROW)[..., None] & (_columns(logits) < options.classes.real_length)
-    masked = counts & (logits == -jnp.inf)
-    x = jnp.where(counts & ~masked, logits, 0).astype(sum_dtype(logits.dtype))
-    z = x * options.scale if options.softcap is None else capped(x, options.scale, options.softcap)
-    return jnp.where(masked, -jnp.inf, z), counts
+def is_read(logits: Array, x: Arrays, options: RowOptions) -> Array:
+    """Where the logits are neither padding nor in an ignored row."""
+    limit = x["class_limit"][0] if "class_limit" in x else options.classes.real_length
+    read = columns(logits) < limit
+    return read & (x["labels"] != options.skip_label)[..., None] if "labels" in x else read
 
 
-def sums(logits: Array, labels: Labels, row_max: Array, options: RowOptions) -> Sums:
-    z, counts = _shaped(logits, labels.labels, options)
-    if options.scale != 1 or options.softcap is not None:
-        z = _at_most(z, row_max[..., None])
-    at_label = _columns(z) == labels.labels[..., None]
-    below = jnp.where(counts, z - row_max[..., None], 0)
-    rest = jnp.where(counts & ~at_label, jnp.exp(below), 0).sum(-1)
-    label_logit = jnp.where(at_label, z, 0).sum(-1)
-    if not options.smoothing:
-        return Sums(rest, label_logit, gap=jnp.zeros_like(rest))
-    if labels.class_weights is not None:
-        weights = labels.class_weights
-        weights = jnp.expand_dims(weights, range(weights.ndim - 1, z.ndim - 1))
-        padding = z.shape[-1] - weights.shape[-1]
-        weights = jnp.pad(weights, [(0, 0)] * (z.ndim - 1) + [(0, padding)])
-        below = weights * jnp.where(weights == 0, 0, below)
-    return Sums(rest, label_logit, gap=-below.sum(-1))
+def shaped(logits: Array, read: Array, shaping: Shaping, row_max: Array | None = None) -> Array:
+    """`u`, which is `-inf` where it is not read."""
+    live = read & (logits != -jnp.inf)
+    u = jnp.where(live, logits, 0).astype(sum_dtype(logits.dtype))
+    u = u * shaping.scale if shaping.softcap is None else capped(u, shaping.scale, shaping.softcap)
+    if row_max is not None and shaping != Shaping():
+        u = _at_most(u, row_max[..., None])
+    return jnp.where(live, u, -jnp.inf)
 
 
-def statistics(logits: Array, labels: Labels, options: RowOptions, find_argmax: bool) -> Statistics:
-    z, counts = _shaped(logits, labels.labels, options)
-    z = jnp.where(counts, z, -jnp.inf)
-    row_max = jnp.where(labels.labels == SKIP_ROW, 0, z.max(-1, initial=jnp.finfo(z.dtype).min))
-    argmax = jax.lax.argmax(z, z.ndim - 1, jnp.int32)
-    return Statistics(row_max, sums(logits, labels, row_max, options), argmax)
+def sums(x: Arrays, options: RowOptions) -> Arrays:
+    """From the operands of a softmax and `max`. The labels hold each row's pivot."""
+    read = is_read(x["logits"], x, options)
+    u = shaped(x["logits"], read, options.shaping, x["max"])
+    at_pivot = read & (columns(u) == x["labels"][..., None])
+    depth = jnp.where(read, x["max"][..., None] - u, 0)
+    terms = jnp.where(read & ~at_pivot, jnp.exp(-scaled(x.get("row_scale"), depth)), 0)
+    weights = _class_weights(x, u)
+
+    found = {"rest": terms.sum(-1), "pivot_logit": jnp.where(at_pivot, u, 0).sum(-1)}
+    found["gap"] = times(weights, depth).sum(-1) if options.smoothing else jnp.zeros_like(x["max"])
+    if options.around_top:
+        found["moment"] = times(terms, depth).sum(-1)
+    if "picks" in x:
+        found["picked"] = _picked(jnp.where(read, u, 0), x["picks"])
+    if "targets" in x:
+        shares = weights * jnp.where(read, x["targets"], 0).astype(u.dtype)
+        shares = jnp.where((shares == 0) & (u == -jnp.inf), 0, shares)  # Then it is a constant.
+        others = jnp.where(at_pivot, 0, shares)
+        found["target_mass"] = others.sum(-1)
+        found["target_gap"] = times(others, depth).sum(-1)
+        found["pivot_target"] = jnp.where(at_pivot, shares, 0).sum(-1)
+    return found
 
 
-def tangent(
-    logits: Array, labels: Labels, row_max: Array, d_logits: Array, options: RowOptions
-) -> Sums:
-    _, d_sums = jax.jvp(lambda x: sums(x, labels, row_max, options), (logits,), (d_logits,))
-    return d_sums
+def _class_weights(x: Arrays, u: Array) -> Array:
+    if "class_weights" not in x:
+        return jnp.ones((), u.dtype)
+    weights = x["class_weights"]
+    weights = jnp.expand_dims(weights, range(weights.ndim - 1, u.ndim - 1))
+    padding = u.shape[-1] - weights.shape[-1]
+    return jnp.pad(weights, [(0, 0)] * (u.ndim - 1) + [(0, padding)])
 
 
-def gradient(
-    logits: Array,
-    labels: Labels,
-    row_max: Array,
-    cotangents: Sums,
-    options: RowOptions,
-    dtype: np.dtype,
-) -> Array:
-    _, pull = jax.vjp(lambda x: sums(x, labels, row_max, options), logits)
-    (d_logits,) = pull(cotangents)
-    return d_logits.astype(dtype)
+def _picked(u: Array, picks: Array) -> Array:
+    if picks.shape[-1] == 1:  # XLA fuses this with the other sums.
+        return jnp.where(columns(u) == picks, u, 0).sum(-1, keepdims=True)
+    rows = (positions(picks.shape, axis) for axis in range(picks.ndim - 1))
+    here = (picks >= 0) & (picks < u.shape[-1])
+    return jnp.where(here, rows_at(u, *rows, jnp.where(here, picks, 0)), 0)
 
 
-def product(
-    result: str, x: Arrays, projection: Projection, classes: Split, dtype: np.dtype
-) -> Array:
-    """See `Product`. XLA reads all of the head, so its padding has to be finite."""
-    subscripts = {"logits": "tv", "hidden": "td", "head": projection.layout}
-    left, right = (name for name in subscripts if name != result)
-    kept = x["kept"][:, None]
-    if result == "head":
-        x = x | {"hidden": jnp.where(kept, x["hidden"], 0)}
-    wide = sum_dtype(projection.dtype)
-    exact = projection.dtype == BF16 or x[left].dtype == x[right].dtype == projection.dtype
-    operands = (x[name].astype(projection.dtype if exact else wide) for name in (left, right))
-    found = jnp.einsum(
-        f"{subscripts[left]},{subscripts[right]}->{subscripts[result]}",
-        *operands,
-        precision=projection.precision,
-        preferred_element_type=wide,
-    )
-    if "scale" in x:
-        found *= x["scale"]
-    if result == "hidden":
-        found = jnp.where(kept, found, 0)
-    if "addend" in x:
-        found += x["addend"]
+def _constants(x: Arrays, options: RowOptions) -> Arrays:
+    logits = jax.lax.stop_gradient(x["logits"])
+    u = shaped(logits, is_read(logits, x, options), options.shaping)
+    top = u.max(-1, initial=-jnp.inf)
+    skipped = x["labels"] == options.skip_label
+    found = {"max": jnp.where(skipped, 0, jnp.maximum(top, jnp.finfo(u.dtype).min))}
+    if options.around_top:
+        argmax = jax.lax.argmax(u, u.ndim - 1, jnp.int32)
+        found["argmax"] = jnp.where(top == -jnp.inf, NO_LABEL, argmax)
+    return found
+
+
+def with_pivots(x: Arrays, constants: Arrays, options: RowOptions) -> Arrays:
+    """What `sums` and `gradient` take, given the softmax's `max` and `argmax`."""
+    pivots = x["labels"]
+    if options.around_top:
+        pivots = jnp.where(pivots == options.skip_label, pivots, constants["argmax"])
+    return x | {"labels": pivots, "max": constants["max"]}
+
+
+def softmax(x: Arrays, options: RowOptions) -> Arrays:
+    constants = _constants(x, options)
+    return constants | sums(with_pivots(x, constants, options), options)
+
+
+def softmax_with_tangent(x: Arrays, options: RowOptions) -> Arrays:
+    x, dx = TANGENT.parted(x)
+    y, dy = jvp_of(lambda x: softmax(x, options), x, dx)
+    return TANGENT.joined(y, pick(dy, SUMS))
+
+
+def gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array:
+    cotangents = pick(x, SUMS)
+    _, pull = jax.vjp(lambda moved: pick(sums(x | {of: moved}, options), cotangents), x[of])
+    (found,) = pull(cotangents)
     return found.astype(dtype)
+
+
+def curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
+    """Its two terms largely cancel, so they are added before they are rounded."""
+    x, dx = TANGENT.parted(x)
+    wide = sum_dtype(x["logits"].dtype)
+    x["logits"] = x["logits"].astype(wide)
+    dx["logits"] = dx["logits"].astype(wide)
+    _, found = jvp_of(lambda x: {"gradient": gradient(x, options, "logits", wide)}, x, dx)
+    return found["gradient"].astype(dtype)
+
+
+def largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
+    u = shaped(x["logits"], is_read(x["logits"], x, options), options.shaping)
+    return first_of(u, columns(u), k)
+
+
+def first_of(u: Array, classes: Array, k: int) -> Arrays:
+    """The `k` largest of `u` as `top`, with their `classes`. Of equals, the earlier comes first."""
+    top, places = jax.lax.top_k(jnp.where(u == 0, 0, u), k)  # It would put -0 after 0.
+    return {"top": top, "classes": jnp.take_along_axis(classes, places, -1)}

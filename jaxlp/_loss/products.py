@@ -20,10 +20,8 @@ from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.split import Split
 from jaxlp._core.types import BF16, F16, F32, Arrays, Types, is_symbolic, omit, pick, sum_dtype
-from jaxlp._loss import kernels
+from jaxlp._loss.product_kernel import product
 from jaxlp._loss.types import Projection
-
-PARAMETERS = ("hidden", "head", "bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +51,7 @@ class Product(ShardedOperation):
             shard = dataclasses.replace(
                 shard, kernels=None
             )  # XLA reads the head without packing it.
-        found = kernels.product(shard, self.result, x, self.projection, self.classes, self.dtype)
+        found = product(shard, self.result, x, self.projection, self.classes, self.dtype)
         return {self.result: found}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
@@ -91,12 +89,12 @@ class Products:
 
     def prepare(self, name: str, array: Array) -> Array:
         """An input, or a derivative of one, as the products take it. See `Body.prepare`."""
-        source = origin(name)
-        by_xla = not kernels.product.runs_on(self.chunk.shard)
+        source = origin(name).replace("targets", "logits")
+        by_xla = not product.runs_on(self.chunk.shard)
         dtype = self.projection.dtype
         if source in ("hidden", "head") and (by_xla or dtype == F16):
             # See `Product` for the derivatives that fp16 cannot take.
-            exact = name == source or dtype in (BF16, array.dtype)
+            exact = name == origin(name) or dtype in (BF16, array.dtype)
             array = array.astype(dtype if exact else self.wide)
         if not by_xla or source not in ("head", "bias", "logits"):
             return array
@@ -167,7 +165,7 @@ class Products:
 def copies_held(shard: Shard, derivatives: Sequence[Derivative]) -> int:
     """For `Body.floats_held`. On the way back, XLA holds rows like `hidden` beside its products."""
     any_gradient = any(isinstance(derivative, Vjp) for derivative in derivatives)
-    return 2 * shard.sizes["depth"] if any_gradient and not kernels.product.runs_on(shard) else 0
+    return 2 * shard.sizes["depth"] if any_gradient and not product.runs_on(shard) else 0
 
 
 def fp16_unit(bound: Array) -> Array:

@@ -1,148 +1,176 @@
-"""What the losses mean. These hold all the logits, on every device."""
+"""What the functions of logits mean. These hold all the logits, on every device."""
 
-import functools
-from typing import Any
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlp import _loss
 from jaxlp._core.arguments import Data, compiled, specifies
-from jaxlp._core.arithmetic import mean_of, positions, times
-from jaxlp._core.types import out_sharding, spec_of, sum_dtype
-from jaxlp._loss.arguments import (
-    Head,
-    Options,
-    Targets,
-    check_chunk_size,
-    check_head,
-    check_logits,
-    check_loss,
-)
-from jaxlp._loss.formula import Aux, Loss, Tokens
-from jaxlp._loss.plain import capped
-from jaxlp._loss.types import NO_LABEL, Projection, RowOptions
+from jaxlp._core.arithmetic import positions, scaled, times
+from jaxlp._core.types import resharded, rows_at, spec_of, sum_dtype
+from jaxlp._loss import arguments
+from jaxlp._loss.arguments import Options
+from jaxlp._loss.cross_entropy import weighted
+from jaxlp._loss.distribution import nan_unless
+from jaxlp._loss.logits import Logits, Source
+from jaxlp._loss.pair_kernels import divergence_terms
+from jaxlp._loss.plain import capped, columns, first_of
+from jaxlp._loss.results import Aux, LogProbs, Loss
+from jaxlp._loss.tokens import Tokens
 
 
 @specifies(_loss.cross_entropy)
-def cross_entropy(logits: Data, labels: Data, **keywords: Any) -> Loss:
-    logits = check_logits(logits)
-    return _cross_entropy(logits, *check_loss(logits, logits.shape[-1], labels, **keywords))
+def cross_entropy(logits: Logits | Data, labels: Data, **keywords: Any) -> Loss:
+    return _cross_entropy(*arguments.check_loss(logits, labels, **keywords))
 
 
 @specifies(_loss.linear_cross_entropy)
 def linear_cross_entropy(
     hidden: Data,
     head: Data,
-    labels: Data,
     bias: Data | None,
     layout: str,
     chunk_size: int | None,
     **keywords: Any,
 ) -> Loss:
-    parameters, projection = check_head(hidden, head, bias, layout)
-    check_chunk_size(chunk_size)
-    columns = parameters.head.shape[projection.class_axis("head")]
-    targets, options = check_loss(parameters.hidden, columns, labels, **keywords)
-    return _cross_entropy(_logits(parameters, targets, projection, options), targets, options)
+    logits = arguments.check_head(hidden, head, bias, layout, chunk_size)
+    shaping = {name: keywords.pop(name) for name in ("softcap", "logit_scale", "num_classes")}
+    return cross_entropy(dataclasses.replace(logits, **shaping), **keywords)  # type: ignore[no-any-return]
+
+
+@specifies(_loss.log_probs)
+def log_probs(**keywords: Any) -> LogProbs:
+    return _log_probs(arguments.check_log_probs(**keywords))
+
+
+@specifies(_loss.divergence)
+def divergence(reduction: str, **keywords: Any) -> Array:
+    return _divergence(
+        *arguments.check_divergence(**keywords), arguments.check_reduction(reduction)
+    )
+
+
+@specifies(_loss.top_k)
+def top_k(
+    logits: Logits | Data, k: int, temperature: Data, vocab_axis_name: Hashable | None
+) -> tuple[Array, Array]:
+    return _top_k(*arguments.check_top_k(logits, k, temperature, vocab_axis_name))
 
 
 @compiled("options")
-def _cross_entropy(logits: Array, targets: Targets, options: Options) -> Loss:
-    dtype = sum_dtype(logits.dtype)
-    classes = options.rows.classes
-    tokens = Tokens.of(targets, options, dtype)
-    labels, class_weights = tokens.labels
+def _cross_entropy(tokens: Tokens, options: Options) -> Loss:
+    classes = tokens.source.classes
+    kept = tokens.kept
+    softmax = _softmax(tokens.source, tokens)
+    surprise = softmax.surprise
+    real = columns(surprise) < classes.total
 
-    x = classes.gathered(logits.astype(dtype), axis=-1)
-    columns = jnp.zeros_like(x, jnp.int32) + positions(x.shape, -1)
-    x = jnp.where(tokens.kept[..., None], x, 0)
-    x = jnp.where(columns < classes.total, x, -jnp.inf)
-    at_label = columns == labels[..., None]
-    surprise, lse, argmax = _log_softmax(x, columns, at_label, options.rows)
+    valid = jnp.ones_like(kept)
+    if "targets" in tokens.given:
+        q = classes.gathered(tokens.array("targets").astype(surprise.dtype), axis=-1)
+        q = jnp.where(real & kept[..., None], q, 0)
+        q = jnp.where((q == 0) & (surprise == jnp.inf), 0, q)
+    else:
+        valid = classes.contains(tokens.labels) | ~kept
+        q = (real & (columns(surprise) == tokens.labels[..., None])).astype(surprise.dtype)
+    c = jnp.ones(classes.total, q.dtype) if tokens.class_weights is None else tokens.class_weights
+    c = jax.lax.broadcast_to_rank(jnp.pad(c, (0, q.shape[-1] - classes.total)), q.ndim)
+    e, z_loss = (
+        tokens.scalar(n) if n in tokens.given else 0.0 for n in ("label_smoothing", "z_loss")
+    )
 
-    c = jnp.ones(classes.total, dtype) if class_weights is None else class_weights
-    c = jax.lax.broadcast_to_rank(jnp.pad(c, (0, x.shape[-1] - classes.total)), x.ndim)
-    bad = labels == NO_LABEL
-    c_label = jnp.where(bad, 1, jnp.where(at_label, c, 0).sum(-1))
+    loss = times((1 - e) * c * q + e / classes.total * c, surprise).sum(-1)
+    if "z_loss" in tokens.given:
+        loss += z_loss * (c * q).sum(-1) * softmax.lse**2
     # A bad label has no term of its own. Its NaN reaches the whole row's gradient through `lse`.
-    poison = jnp.where(bad, jnp.array(jnp.nan, dtype), 0) * jnp.where(bad, lse, 0)
-    nll = jnp.where(at_label, surprise, 0).sum(-1) + poison
-
-    e = options.label_smoothing
-    loss = poison
-    if e < 1:
-        loss += (1 - e) * times(c_label, nll)
-    if e > 0:
-        loss += e / classes.total * times(c, surprise).sum(-1)
-    if options.z_loss:
-        loss += options.z_loss * c_label * lse * lse
-    loss = tokens.weights * jnp.where(tokens.kept, loss, 0)
-
-    if options.reduction != "none":
-        loss = loss.sum()
-    if options.reduction == "mean":
-        loss = mean_of(loss, (tokens.weights * c_label).sum())
+    poison = nan_unless(valid, jnp.where(valid, 0, softmax.lse))
+    loss = jnp.where(kept, nan_unless((e >= 0) & (e <= 1), loss + poison), 0)
+    loss = weighted(loss, tokens.weights(options.reduction), options.reduction)
     if not options.return_aux:
         return loss
-    argmax = jnp.where(tokens.kept & jnp.isfinite(lse), argmax, -1)
-    return loss, Aux(nll, jnp.where(tokens.kept, lse, 0), argmax)
+    nll = times(q, surprise).sum(-1) + poison
+    nll, lse, entropy = (jnp.where(kept, x, 0) for x in (nll, softmax.lse, softmax.entropy))
+    return loss, Aux(nll, lse, jnp.where(kept & jnp.isfinite(lse), softmax.argmax, -1), entropy)
 
 
-def _log_softmax(
-    x: Array, columns: Array, at_label: Array, options: RowOptions
-) -> tuple[Array, Array, Array]:
-    """`lse - z`, `lse` and the argmax.
-
-    They are measured from the largest logit, whose own term in the sum is then exactly 1, so that
-    a loss near zero keeps its digits. Where that logit is the label's, so do the derivatives.
-    """
-    masked = x == -jnp.inf
-    x = jnp.where(masked, 0, x)
-    scale = options.scale
-    if options.softcap is not None:
-        x = capped(x, scale, options.softcap)
-        scale = 1
-    argmax = jax.lax.argmax(jnp.where(masked, -jnp.inf, scale * x), x.ndim - 1, jnp.int32)
-    on_top = (columns == argmax[..., None]) & ~masked
-    top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
-    right = on_top & at_label
-    top = jnp.where(right.any(-1, keepdims=True), top, jax.lax.stop_gradient(top))
-
-    below = jnp.where(right, 0, jnp.where(masked, -jnp.inf, scale * (x - top)))
-    log_sum = jnp.log1p((jnp.exp(below) - on_top.astype(x.dtype)).sum(-1, keepdims=True))
-    has_distribution = jnp.isfinite(scale * top) & on_top.any(-1, keepdims=True)
-    log_sum = log_sum * jnp.where(has_distribution, 1, jnp.array(jnp.nan, x.dtype))
-    return log_sum - below, (log_sum + scale * top)[..., 0], argmax
+@compiled()
+def _log_probs(tokens: Tokens) -> LogProbs:
+    softmax = _softmax(tokens.source, tokens)
+    entropy, lse = (jnp.where(tokens.kept, x, 0) for x in (softmax.entropy, softmax.lse))
+    if "ids" not in tokens.given:
+        return LogProbs(None, entropy, lse)
+    ids = tokens.picks
+    asked = tokens.kept[..., None] & (ids != tokens.skip_label)
+    is_class = tokens.source.classes.contains(ids)
+    rows = (positions(ids.shape, axis) for axis in range(ids.ndim - 1))
+    values = -rows_at(softmax.surprise, *rows, jnp.where(is_class, ids, 0))
+    values = jnp.where(asked, nan_unless(is_class | ~asked, values), 0)
+    return LogProbs(values.reshape(tokens.array("ids").shape), entropy, lse)
 
 
-@compiled("projection", "options")
-def _logits(parameters: Head, targets: Targets, projection: Projection, options: Options) -> Array:
-    dtype = sum_dtype(projection.dtype)
-    hidden, head, bias = parameters
-    # Ignored tokens and padding may hold anything.
-    kept = Tokens.of(targets, options, dtype).kept
-    hidden = jnp.where(kept[..., None], hidden, 0).astype(dtype)
-    real = options.rows.classes.is_real(head.shape, projection.class_axis("head"))
-    head = _rounded(jnp.where(real, head, 0).astype(dtype), projection.dtype)
-    logits = jnp.einsum(
-        f"...d,{projection.layout}->...v",
-        hidden,
-        head,
-        precision=projection.precision,
-        out_sharding=out_sharding(spec_of(kept), kept, hidden, head),
+@compiled("beta", "reduction")
+def _divergence(tokens: Tokens, teacher: Source, beta: float, reduction: str) -> Array:
+    classes = tokens.source.classes.total
+    dtype = sum_dtype(tokens.source.wide, teacher.wide)
+    log_s, log_t = (
+        -_whole_rows(_softmax(side, tokens).surprise)[..., :classes].astype(dtype)
+        for side in (tokens.source, teacher)
     )
-    if bias is None:
-        return logits
-    return logits + jax.lax.broadcast_to_rank(bias.astype(dtype), logits.ndim)
+    if beta > 0.5:
+        log_s, log_t, beta = log_t, log_s, 1 - beta
+    finite_s, finite_t = (jnp.where(log == -jnp.inf, 0, log) for log in (log_s, log_t))
+    terms = divergence_terms(log_s, log_t, finite_s - finite_t, beta)["divergence"]
+    losses = jnp.where(tokens.kept, terms.sum(-1), 0)
+    return weighted(losses, tokens.weights(reduction), reduction)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _rounded(x: Array, dtype: np.dtype) -> Array:
-    """Rounds a value, but not its gradient. Without the barrier, XLA may skip that."""
-    return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+@compiled("k")
+def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
+    softmax = _softmax(tokens.source, tokens)
+    order = _whole_rows(softmax.order)
+    ids = first_of(order, columns(order), k)["classes"]
+    values = -jnp.take_along_axis(_whole_rows(softmax.surprise), ids, -1)
+    return values, jnp.where(jnp.isnan(softmax.lse)[..., None], -1, ids)
 
 
-_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(primals[0], dtype), tangents[0]))
+def _whole_rows(array: Array) -> Array:
+    return resharded(array, (*spec_of(array)[:-1], None))
+
+
+class _Softmax(NamedTuple):
+    surprise: Array  # `lse - z`, which is infinite in the padding.
+    lse: Array
+    entropy: Array
+    argmax: Array
+    order: Array  # Constants that rise with `z`.
+
+
+def _softmax(source: Source, tokens: Tokens) -> _Softmax:
+    """It is measured from the largest logit, whose own term in the sum is then exactly 1, so that
+    results near zero keep their digits, and so do their derivatives."""
+    x = source.classes.gathered(source.unshaped(tokens.kept), axis=-1)
+    masked = (x == -jnp.inf) | (columns(x) >= source.classes.total)
+    x = jnp.where(masked, 0, x)
+    scale = source.shaping.scale
+    if source.shaping.softcap is not None:
+        x = capped(x, scale, source.shaping.softcap)
+        scale = 1
+    row_scale = tokens.row_scale().get("row_scale")
+
+    order = jax.lax.stop_gradient(jnp.where(masked, -jnp.inf, jnp.sign(scale) * x))
+    argmax = jax.lax.argmax(order, x.ndim - 1, jnp.int32)
+    on_top = (columns(x) == argmax[..., None]) & ~masked
+    top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
+    below = jnp.where(on_top | masked, 0, scaled(row_scale, scale * (x - top)))
+    top = scaled(row_scale, scale * top)
+    others = jnp.where(on_top | masked, 0, jnp.exp(below))
+    has_distribution = jnp.isfinite(top) & on_top.any(-1, keepdims=True)
+    log_sum = nan_unless(has_distribution, jnp.log1p(others.sum(-1, keepdims=True)))
+
+    surprise = log_sum - jnp.where(masked, -jnp.inf, below)
+    entropy = log_sum[..., 0] - times(others, below).sum(-1) * jnp.exp(-log_sum[..., 0])
+    return _Softmax(surprise, (log_sum + top)[..., 0], entropy, argmax, order)

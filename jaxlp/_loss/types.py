@@ -1,61 +1,63 @@
 """What the parts of the loss pass to each other. cc/loss/args.h defines the statistics."""
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxlp._core.body import TOKENS, VOCABULARY
 from jaxlp._core.signature import Axes
 from jaxlp._core.split import Split
-from jaxlp._core.types import F16, F32, Arrays
+from jaxlp._core.types import F16, F32, Marker
 
-# Labels with a special meaning.
-SKIP_ROW = -1
-NO_LABEL = -2
+# Never a class.
+NO_LABEL = 2**31 - 1
+
+# The operands of a softmax. The first two are always there.
+ROWS = ("logits", "labels", "class_weights", "row_scale", "picks", "targets")
+# Its differentiable results. Beside them are the constants `max` and `argmax`.
+LABEL_SUMS = ("rest", "pivot_logit", "gap")
+TARGET_SUMS = ("target_mass", "target_gap", "pivot_target")
+SUMS = (*LABEL_SUMS, "moment", "picked", *TARGET_SUMS)
+# What a token's cross-entropy multiplies its three terms by.
+FACTORS = ("per_nll", "per_spread", "per_lse_squared")
+# The inputs that make logits.
+PARAMETERS = ("hidden", "head", "bias")
+
+TANGENT = Marker("d_")
+OTHER = Marker("other_")  # The second set of logits in a divergence.
+
+
+@dataclasses.dataclass(frozen=True)
+class Shaping:
+    """From a stored logit `x` to `u = softcap * tanh(scale * x / softcap)`, or `scale * x`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class RowOptions:
-    """The options that the statistics of a row of logits depend on."""
+    """The options that the statistics of a row of logits depend on.
+
+    Attributes:
+      smoothing: whether to find `gap`.
+      around_top: the sums leave out the largest logit instead of the label's. Only then are there
+        `argmax`, `moment`, `picks` and `targets`.
+      skip_label: a negative label whose rows are ignored.
+      gradient_dtype: what the gradient of f32 logits is rounded to, if not to f32.
+    """
 
     classes: Split
-    scale: float = 1.0
-    softcap: float | None = None
+    shaping: Shaping = Shaping()
     smoothing: bool = False
+    around_top: bool = False
+    skip_label: int = -1
+    gradient_dtype: np.dtype | None = None
 
-
-class Labels(NamedTuple):
-    """The labels of some rows, and the class weights if there are any."""
-
-    labels: Array
-    class_weights: Array | None = None
-
-
-class Sums(NamedTuple):
-    """The differentiable statistics of each row of shaped logits `z`, given its maximum."""
-
-    rest: Array  # sum(exp(z - max)) without the label's term
-    label_logit: Array
-    gap: Array  # sum(class_weights * (max - z)) under smoothing, otherwise 0
-
-    @classmethod
-    def among(cls, arrays: Arrays) -> "Sums":
-        return cls(*(arrays[name] for name in cls._fields))
-
-
-class Statistics(NamedTuple):
-    max: Array  # A constant to differentiation.
-    sums: Sums
-    argmax: Array
-
-    @classmethod
-    def among(cls, arrays: Arrays) -> "Statistics":
-        return cls(arrays["max"], Sums.among(arrays), arrays["argmax"])
-
-    def named(self) -> Arrays:
-        return {"max": self.max, **self.sums._asdict(), "argmax": self.argmax}
+    @property
+    def unrounded(self) -> "RowOptions":
+        """For all that is not the first gradient or its tangent."""
+        return dataclasses.replace(self, gradient_dtype=None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,95 @@
+"""What the statistics of a row say about its distribution."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.types import Arrays
+from jaxlp._loss.shards import total_weight
+from jaxlp._loss.types import NO_LABEL, RowOptions
+
+
+def nan_unless(holds: Array, x: Array) -> Array:
+    """The NaN is a factor, so that it reaches the row's tangent and gradient too."""
+    return x * jnp.where(holds, 1, jnp.array(jnp.nan, x.dtype))
+
+
+class Distribution:
+    """The softmax of `z = row_scale * u`, from a softmax's operands `x` and its statistics.
+
+    Everything is measured from the pivot's logit where that is the largest. Its own term is then
+    exactly 1, so a result near zero keeps its digits, and its derivatives do not cancel. Ignored
+    rows give finite numbers with no meaning.
+    """
+
+    def __init__(self, statistics: Arrays, x: Arrays, options: RowOptions):
+        self._y = statistics
+        self._x = x
+        self._options = options
+        if options.around_top:
+            has_pivot = statistics["argmax"] != NO_LABEL
+        else:
+            has_pivot = options.classes.contains(x["labels"])
+        ignored = x["labels"] == options.skip_label
+        margin = jnp.where(
+            has_pivot | ignored, self._above_max(statistics["pivot_logit"]), -jnp.inf
+        )
+        on_top = margin == 0
+        self._shift = jnp.where(on_top, margin, 0)  # 0, but it has a derivative.
+        self._below = jnp.where(on_top, 0, margin)
+        self._others = statistics["rest"] * jnp.exp(-self._shift)
+
+        top = self._scaled(statistics["max"])
+        log_sum = jnp.log1p(self._others + (jnp.exp(self._below) - 1))
+        self._log_sum = nan_unless(jnp.isfinite(top + log_sum), log_sum)
+        self.lse = top + self._shift + self._log_sum
+
+    def surprise(self) -> Array:
+        """`lse - z` at the label, or at each pick if the sums are around the top."""
+        if not self._options.around_top:
+            return self._log_sum - self._below
+        at_top = self._x["picks"] == self._y["argmax"][..., None]
+        below = self._above_max(self._y["picked"]) - self._shift[..., None]
+        return self._log_sum[..., None] - jnp.where(at_top, 0, below)
+
+    def entropy(self) -> Array:
+        moment = self._scaled(self._y["moment"]) * jnp.exp(-self._shift)
+        return self._log_sum + (moment + self._shift * self._others) / (1 + self._others)
+
+    def spread(self) -> Array:
+        """`sum(class_weights * (lse - z))`."""
+        weight = total_weight(self._x, self._options.classes.total, self.lse)
+        return weight * (self._log_sum + self._shift) + self._scaled(self._y["gap"])
+
+    def argmax(self) -> Array:
+        return jnp.where(jnp.isfinite(self.lse), self._y["argmax"], -1)
+
+    def nll(self) -> Array:
+        """The surprise at the label, or `sum(class_weights * targets * (lse - z))`."""
+        if "targets" in self._x:
+            below = self._scaled(self._y["target_gap"]) + self._y["target_mass"] * self._shift
+            return self._target_weight() * self._log_sum + below
+        labels = self._x["labels"]
+        valid = self._options.classes.contains(labels) | (labels == self._options.skip_label)
+        return nan_unless(valid, self.surprise().reshape(self.lse.shape))
+
+    def cross_entropy(self) -> Array:
+        """With the FACTORS that `x` holds. It is 0 for an ignored row."""
+        x = self._x
+        loss = times(x["per_nll"], self.nll())
+        if "per_spread" in x:
+            loss += times(x["per_spread"], self.spread())
+        if "per_lse_squared" in x:
+            weight = self._target_weight() if "targets" in x else 1
+            loss += x["per_lse_squared"] * weight * self.lse * self.lse
+        return jnp.where(x["labels"] == self._options.skip_label, 0, loss)
+
+    def _target_weight(self) -> Array:
+        return self._y["target_mass"] + self._y["pivot_target"]
+
+    def _scaled(self, u: Array) -> Array:
+        return scaled(self._x.get("row_scale"), u)
+
+    def _above_max(self, u: Array) -> Array:
+        row_max = self._y["max"]
+        return self._scaled(u - jnp.expand_dims(row_max, range(row_max.ndim, u.ndim)))

@@ -1,0 +1,168 @@
+"""KL and Jensen-Shannon divergences between a student and a teacher."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.body import KEPT, VOCABULARY, Chunk, Derivative, DTypes, origin
+from jaxlp._core.signature import Axes, Shard
+from jaxlp._core.total import TOTAL
+from jaxlp._core.types import F64, Arrays, Size, mesh_of, resharded, spec_of, sum_dtype
+from jaxlp._loss.arguments import check_divergence, check_reduction
+from jaxlp._loss.cross_entropy import weighted
+from jaxlp._loss.head import HeadBody
+from jaxlp._loss.logits import Logits, Source
+from jaxlp._loss.over_head import head_operands, over_head
+from jaxlp._loss.pair import row_divergence
+from jaxlp._loss.products import Products
+from jaxlp._loss.tokens import Tokens, own_logits
+from jaxlp._loss.types import OTHER, Projection, RowOptions
+
+
+def divergence(
+    student: Logits | Data,
+    teacher: Logits | Data,
+    *,
+    beta: float = 0.0,
+    temperature: Data = 1.0,
+    reduction: str = "mean",
+    weights: Data | None = None,
+    mask: Data | None = None,
+    vocab_axis_name: Hashable | None = None,
+) -> Array:
+    """How far the student's softmax S is from the teacher's T, computed in f32.
+
+        beta = 0:  KL(T, S) = sum(T * log(T / S))
+        beta = 1:  KL(S, T)
+        between:   beta * KL(T, M) + (1 - beta) * KL(S, M),  M = beta * T + (1 - beta) * S
+
+    Equal logits give exactly 0 with a zero gradient, and no result is negative. It is
+    differentiable in both sides, and a constant teacher costs no gradient. From two heads, a scalar
+    divergence and the student's gradients take four matrix products.
+
+    Args:
+      student: `[..., V]` floats or a `Logits`. `-inf` masks a class.
+      teacher: the same, with as many classes. Its depth, cap, scale and padding may differ.
+      beta: in `[0, 1]`.
+      temperature: divides both sides' logits, with no factor of `temperature**2` on the result.
+        It is positive and broadcasts to the tokens. It may be traced, and is differentiable.
+      reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the sum of `weights` over the
+        tokens that are not ignored, and is 0 if that sum is.
+      weights: broadcasts to the tokens. Numbers are differentiable factors, and `False` ignores
+        a token.
+      mask: broadcasts to the tokens. Where it is 0, the token is ignored.
+      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns of both sides.
+
+    Returns:
+      The f32 divergence (f64 for f64 logits).
+
+    Example:
+      >>> print(f"{jaxlp.divergence([0.0, 0.0], [0.0, -jnp.inf]):.4f}")
+      0.6931
+    """
+    tokens, other, beta = check_divergence(
+        student, teacher, beta, temperature, weights, mask, vocab_axis_name
+    )
+    return _divergence(tokens, other, beta, check_reduction(reduction))
+
+
+@compiled("beta", "reduction")
+def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> Array:
+    source = tokens.source
+    if F64 in (source.wide, other.wide):
+        source, other = _in_f64(source), _in_f64(other)
+    tokens = dataclasses.replace(tokens, source=source)
+    if source.projection is None and other.projection is not None:  # The loop wants a head first.
+        source, other, beta = other, source, 1 - beta
+    source, other = _equally_wide(source, other)
+    rows, other_rows = (RowOptions(side.classes, side.shaping) for side in (source, other))
+    x = {"labels": tokens.labels, **tokens.row_scale()}
+    x = OTHER.joined(x, head_operands(other) if other.projection else {"logits": own_logits(other)})
+    weights = tokens.weights(reduction)
+
+    if source.projection is None:
+        losses = row_divergence(x | {"logits": own_logits(source)}, rows, other_rows, beta)
+        return weighted(losses, weights, reduction)
+    body = _HeadDivergence(source.projection, rows, other.projection, other_rows, beta)
+    source = dataclasses.replace(source, chunk_size=source.chunk_size or other.chunk_size)
+    if reduction == "none":
+        return weighted(over_head(body, source, x)["loss"], weights, reduction)
+    return over_head(body, source, x, weights)[TOTAL]
+
+
+def _in_f64(source: Source) -> Source:
+    if source.wide == F64:
+        return source
+    logits = source.unshaped().astype(F64)
+    return dataclasses.replace(source, arrays={"logits": logits}, projection=None)
+
+
+def _equally_wide(source: Source, other: Source) -> tuple[Source, Source]:
+    """The loop and a mesh cut both sides at the same classes. A head gives way to an array."""
+    widths = source.classes.length, other.classes.length
+    types = {name: jax.typeof(x) for name, x in OTHER.joined(source.arrays, other.arrays).items()}
+    if widths[0] == widths[1] or (source.projection is None and mesh_of(types).empty):
+        return source, other
+    width = other.classes.length if source.projection and not other.projection else min(widths)
+    return _resized(source, width), _resized(other, width)
+
+
+def _resized(source: Source, width: Size) -> Source:
+    """With more or less padding."""
+    arrays = dict(source.arrays)
+    for name in set(arrays) - {"hidden"}:
+        array = arrays[name]
+        axis = source.projection.class_axis(name) if source.projection else -1
+        if array.shape[axis] == width:
+            continue
+        spec = list(spec_of(array))
+        spec[axis] = None  # Its Explicit mesh axes might not divide the new width.
+        padding = [(0, 0, 0)] * array.ndim
+        padding[axis] = (0, width - array.shape[axis], 0)
+        arrays[name] = jax.lax.pad(
+            resharded(array, tuple(spec)), jnp.zeros((), array.dtype), padding
+        )
+    classes = dataclasses.replace(source.classes, length=width)
+    return dataclasses.replace(source, arrays=arrays, classes=classes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _HeadDivergence(HeadBody):
+    """The other side is an array, or has a head of its own."""
+
+    other_projection: Projection | None
+    other_rows: RowOptions
+    beta: float
+
+    @property
+    def axes(self) -> Mapping[str, Axes]:
+        other = {
+            name: tuple("other_depth" if axis == "depth" else axis for axis in axes)
+            for name, axes in (self.other_projection or self.projection).axes.items()
+        }
+        return OTHER.joined(super().axes, other)
+
+    @property
+    def results(self) -> DTypes:
+        return {"loss": sum_dtype(self.projection.dtype)}
+
+    def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
+        return super().floats_held(shard, derivatives) + shard.split(VOCABULARY).length
+
+    def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
+        if not origin(name).startswith(OTHER.prefix):
+            return super().prepare(chunk, name, array)
+        products = Products(self.other_projection or self.projection, chunk)
+        return products.prepare(name.replace(OTHER.prefix, ""), array)
+
+    def of_logits(self, chunk: Chunk, x: Arrays) -> Arrays:
+        if self.other_projection is not None:
+            _, other = OTHER.parted(x)
+            logits = Products(self.other_projection, chunk).logits(other | {KEPT: x[KEPT]})
+            x = x | {"other_logits": logits}
+        other_rows = dataclasses.replace(self.other_rows, classes=chunk.vocabulary)
+        return {"loss": row_divergence(x, self.rows_in(chunk), other_rows, self.beta)}
