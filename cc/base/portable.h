@@ -12,6 +12,7 @@
 #else
 #define JAXLP_INLINE inline __attribute__((always_inline))
 #endif
+#define JAXLP_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace jaxlp {
 

@@ -1,86 +1,123 @@
-// What the cross-entropy kernels compute, on every back end.
+// What the softmax kernels compute, on every back end.
 //
-// With z the scaled and capped logits of a row, y its label and c the class weights:
+// With u and s as in rows.h, c the class weights, q the soft targets, max = max_j u[j] and
+// e[j] = exp(s * (u[j] - max)):
 //
-//   max         = max_j z[j]
-//   rest        = sum_{j != y} exp(z[j] - max)
-//   label_logit = z[y]
-//   gap         = sum_j c[j] * (max - z[j])      (with `smoothing`, otherwise 0)
+//   rest         = sum_{j != pivot} e[j]
+//   pivot_logit  = u[pivot]
+//   gap          = sum_j c[j] * (max - u[j])                      with `smoothing`, otherwise 0
+//   moment       = sum_{j != pivot} e[j] * (max - u[j])           with `around_top`
+//   picked[m]    = u[picks[m]], or 0 if that is no class          with `picks`
+//   target_mass  = sum_{j != pivot} c[j] * q[j]                   with `targets`
+//   target_gap   = sum_{j != pivot} c[j] * q[j] * (max - u[j])    with `targets`
+//   pivot_target = c[pivot] * q[pivot]                            with `targets`
 //
-// A class of weight 0 adds 0 to `gap`, even if its logit is -inf.
+// A term with a factor of 0 is 0, even if its logit is -inf. Where u = -inf and c * q = 0, the
+// derivatives in q are 0 as well.
 //
-// Leaving the label out of `rest` keeps the digits of a loss near zero. The loss does not depend on
-// the shift, so derivatives hold `max` constant.
+// The pivot is the label, or with `around_top` the first class with the largest u. Leaving it out
+// keeps the digits of a confident row. If the label is no class, or if all logits are -inf, there
+// is no pivot and its own results are 0. Derivatives hold `max` and the pivot's index constant.
 #pragma once
 
-#include "cc/base/dtype.h"
+#include "cc/loss/rows.h"
 
 namespace jaxlp::loss {
 
-// A row with this label is not read, and all its results are 0. Any other label outside the classes
-// means that the row counts but its label is not among these columns.
-inline constexpr int32_t kSkipRow = -1;
+// The sums over a row. reducers.h has the arithmetic of each. kWeight, the sum of c, is no result.
+enum Sum { kRest, kMoment, kGap, kWeight, kTargetMass, kTargetGap, kSumCount };
 
-// A row that several workers share leaves partial results in a scratch buffer of fixed size.
-inline constexpr int64_t kMaxPartials = 2048;
-inline constexpr int64_t kScratchBytes = kMaxPartials * 20;
+using SumSet = uint32_t;  // A bit for each `Sum`.
 
-struct Rows {
-  DType dtype;
-  const void* logits;          // [count, width]
-  const int32_t* labels;       // [count]
-  const float* class_weights;  // [count / rows_per_weights, classes], or null for ones
-  const int32_t* class_limit;  // Lowers `classes` for a shard of the vocabulary, or null.
-  int32_t count;
-  int32_t width;
-  int32_t classes;  // Columns from here on are padding.
-  int32_t rows_per_weights;
-  float scale;
-  float softcap;  // 0 for none
-  bool smoothing;
+JAXLP_INLINE constexpr SumSet Only(Sum sum) { return 1u << sum; }
+JAXLP_INLINE constexpr bool Has(SumSet set, Sum sum) { return (set & Only(sum)) != 0; }
 
-  JAXLP_INLINE int64_t Offset(int64_t row) const { return row * width; }
-  JAXLP_INLINE int32_t Classes() const {
-    return class_limit ? Max(Min(*class_limit, classes), 0) : classes;
-  }
-  JAXLP_INLINE bool IsClass(int32_t label) const { return 0 <= label && label < Classes(); }
-  JAXLP_INLINE const float* Weights(int32_t row) const {
-    return class_weights ? class_weights + int64_t{row / rows_per_weights} * classes : nullptr;
+inline constexpr SumSet kPlainSums = Only(kRest);
+inline constexpr SumSet kTopSums = Only(kRest) | Only(kMoment);
+inline constexpr SumSet kSmoothingSums = Only(kGap) | Only(kWeight);
+inline constexpr SumSet kTargetSums = Only(kTargetMass) | Only(kTargetGap);
+inline constexpr SumSet kAllSums = Only(kSumCount) - 1;
+
+struct Softmax {
+  Rows rows;
+  bool around_top;
+  int32_t picks_per_row;
+  const int32_t* picks;  // [count, picks_per_row], or null
+  DType targets_dtype;
+  const void* targets;  // [count, width], or null
+
+  JAXLP_INLINE SumSet Wanted() const {
+    return (around_top ? kTopSums : kPlainSums) | (rows.smoothing ? kSmoothingSums : 0) |
+           (targets ? kTargetSums : 0);
   }
 };
 
-// The differentiable statistics, or their tangents or cotangents. Each is [count].
+// The differentiable results, or their tangents or cotangents. Each is [count], but for `picked`.
+// A null result is not written, and a null cotangent is 0.
 template <typename Float>
-struct Sums {
-  Float* rest;
-  Float* label_logit;
-  Float* gap;
+struct SumArrays {
+  Float* of[kSumCount];
+  Float* pivot_logit;
+  Float* pivot_target;
+  Float* picked;  // Like `picks`.
 };
 
-struct StatisticsArgs {
-  Rows rows;
-  bool find_argmax;
-  float* max;  // Never below the lowest finite float.
-  Sums<float> sums;
-  int32_t* argmax;  // First on ties; meaningless unless asked for and `max` is a finite logit.
-  void* scratch;
+struct SumsArgs {
+  Softmax softmax;
+  float* max;       // Never below the lowest finite float.
+  int32_t* argmax;  // The pivot of `around_top`, or kMaxInt32 if there is none.
+  SumArrays<float> sums;
+  RowScratch scratch;
+  // With `around_top`, gives `rest` and `pivot_logit` as if the label had been the pivot.
+  bool report_around_label;
 };
 
+// The sums and their tangents, from one pass.
 struct TangentArgs {
-  Rows rows;
-  const float* max;
-  const void* tangent;  // Like the logits.
-  Sums<float> sums;
-  void* scratch;
+  SumsArgs primal;
+  const void* tangent;          // Like the logits, or null for zeros.
+  const void* targets_tangent;  // Like the targets, or null for zeros.
+  SumArrays<float> tangents;
+  const float* given_max;  // If not null, the sums are measured from it. It is at least `max`.
 };
 
-// The transpose of the tangent.
+// The transpose of the tangent. `labels` hold the pivots, also with `around_top`, and each row's
+// picks ascend. An element is rounded once, after all its terms are added.
 struct GradientArgs {
-  Rows rows;
-  const float* max;
-  Sums<const float> cotangents;
-  DType dtype;     // The logits' own, or any if they are f32.
-  void* gradient;  // [count, width]
+  Softmax softmax;
+  const float* max;  // At least the row's own.
+  SumArrays<const float> cotangents;
+  bool of_targets;  // Instead of the logits.
+  Gradient gradient;
+
+  // The sums that have a cotangent.
+  JAXLP_INLINE SumSet Pulled() const {
+    SumSet given = kPlainSums;
+    for (int sum = 0; sum < kSumCount; ++sum) given |= cotangents.of[sum] ? Only(Sum(sum)) : 0;
+    return given & softmax.Wanted();
+  }
+};
+
+// The loss nll * (lse - z[label]) + lse * lse + lse_squared * lse^2 + logit * sum_j c[j] * z[j],
+// where z = s * u and the first factor of each term is from here. The last needs `smoothing`.
+template <typename Factor>
+struct Factors {
+  Factor nll, lse, lse_squared, logit;
+};
+
+// The sums and the gradient of a loss, from one read of the logits. There are no targets. The
+// gradient may take the logits' place in memory.
+struct WithGradientArgs {
+  SumsArgs primal;
+  Factors<PerRow> factors;
+  Gradient gradient;
+};
+
+// The tangent of the logits' gradient, with the label as the pivot.
+struct CurvatureArgs {
+  GradientArgs primal;  // Its `gradient` takes the result.
+  const void* tangent;  // Like the logits.
+  SumArrays<const float> cotangent_tangents;
 };
 
 }  // namespace jaxlp::loss
