@@ -6,6 +6,7 @@
 #include "cc/loss/args.h"
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
+#include "cc/loss/top_k_args.h"
 #include "cc/rows/args.h"
 
 namespace jaxlp::cpu {
@@ -24,6 +25,9 @@ template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
+
+template <Isa>
+void Run(Pool& pool, const loss::TopKArgs& args);
 
 // Not for Isa::kBaseline, where XLA multiplies.
 template <Isa>

@@ -3,6 +3,7 @@
 
 #include "cc/cuda/launch.h"
 #include "cc/loss/args.h"
+#include "cc/loss/top_k_args.h"
 #include "cc/rows/args.h"
 
 namespace jaxlp::cuda {
@@ -10,6 +11,7 @@ namespace jaxlp::cuda {
 void Run(Queue& queue, const loss::StatisticsArgs& args);
 void Run(Queue& queue, const loss::TangentArgs& args);
 void Run(Queue& queue, const loss::GradientArgs& args);
+void Run(Queue& queue, const loss::TopKArgs& args);
 void Run(Queue& queue, const rows::GatherArgs& args);
 void Run(Queue& queue, const rows::SumArgs& args);
 void Run(Queue& queue, const rows::DotArgs& args);

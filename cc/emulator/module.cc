@@ -83,6 +83,7 @@ auto Targets(std::index_sequence<kIndex...>) {
 
 PYBIND11_MODULE(_cpu, module) {
   ffi::DefineModule(module, Targets(std::make_index_sequence<ffi::kTargets<Backend>.size()>{}));
+  module.attr("top_k_limit") = loss::kCudaTopKLimit;
   module.attr("variant") = "emulator";
 }
 

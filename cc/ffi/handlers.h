@@ -9,6 +9,7 @@
 
 #include "cc/ffi/decode_loss.h"
 #include "cc/ffi/decode_rows.h"
+#include "cc/ffi/decode_top_k.h"
 
 namespace jaxlp::ffi {
 
@@ -52,6 +53,7 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_cross_entropy_statistics", Handle<Backend, DecodeStatistics>},
     Target{"jaxlp_cross_entropy_tangent", Handle<Backend, DecodeTangent>},
     Target{"jaxlp_cross_entropy_gradient", Handle<Backend, DecodeGradient>},
+    Target{"jaxlp_top_k", Handle<Backend, DecodeTopK>},
     Target{"jaxlp_gather", Handle<Backend, DecodeGather>},
     Target{"jaxlp_sum_rows", Handle<Backend, DecodeSum>},
     Target{"jaxlp_add_rows", Handle<Backend, DecodeAdd>},

@@ -21,6 +21,7 @@ void DefineModule(pybind11::module_& module, const Targets& targets) {
   AddHandlers(module, targets);
   module.attr("built_with_jaxlib") = JAXLP_JAXLIB_VERSION;
   module.attr("row_scratch_bytes") = loss::kScratchBytes;
+  module.attr("top_k_scratch_bytes") = loss::kTopKScratchBytes;
   module.attr("sort_counters") = rows::kMaxSortTiles * rows::kDigits;
 }
 

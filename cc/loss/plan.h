@@ -3,6 +3,7 @@
 
 #include "cc/cuda/geometry.h"
 #include "cc/loss/args.h"
+#include "cc/loss/top_k_args.h"
 
 namespace jaxlp::loss {
 
@@ -37,6 +38,20 @@ constexpr RowPlan PlanReduction(int64_t rows, int64_t row_bytes) {
   // Splitting starts below kBusyBlocks rows and at most doubles that, so the partials fit.
   const int64_t busy = kBusyBlocks * cuda::kThreads / Max<int64_t>(rows, 1);
   return PlanTeams(rows, Max(efficient, Min(busy, widest)));
+}
+
+// Top-k gives a block to each part of a row.
+struct TopKPlan {
+  uint32_t parts, part_length;
+};
+
+// Rows are cut only if they are too few to fill the device, and long enough to pay for a merge.
+constexpr TopKPlan PlanTopK(int64_t rows, int64_t classes, int64_t k) {
+  constexpr int64_t kShortestPart = 32 << 10;
+  const int64_t lists = Min<int64_t>(kTopKScratchBytes / sizeof(Candidate) / k, 512);
+  const int64_t affordable = Min<int64_t>(lists / Max<int64_t>(rows, 1), cuda::kThreads);
+  const int64_t parts = Max<int64_t>(Min(affordable, classes / kShortestPart), 1);
+  return {static_cast<uint32_t>(parts), static_cast<uint32_t>(CeilDiv(classes, parts))};
 }
 
 }  // namespace jaxlp::loss

@@ -5,7 +5,9 @@
 #include <cuda_runtime_api.h>
 #include <vector_types.h>
 
+#include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "cc/emulator/simt.h"
 
@@ -54,6 +56,10 @@ inline uint32_t __match_any_sync(unsigned mask, uint32_t value, int line = __bui
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline int32_t atomicAdd(int32_t* target, int32_t value) { return (*target += value) - value; }
+
+inline uint32_t atomicMax(uint32_t* target, uint32_t value) {
+  return std::exchange(*target, std::max(*target, value));
+}
 
 template <typename T>
 T __ldca(const T* from) {
