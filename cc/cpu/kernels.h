@@ -12,11 +12,15 @@
 namespace jaxlp::cpu {
 
 template <Isa>
-void Run(Pool& pool, const loss::StatisticsArgs& args);
+void Run(Pool& pool, const loss::SumsArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::TangentArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::GradientArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::WithGradientArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::CurvatureArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>

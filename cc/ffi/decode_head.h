@@ -18,9 +18,13 @@ inline std::pair<loss::Projection, loss::Rows> DecodeProjection(Operands& call,
   Require(depth > 0 && depth % 2 == 0, "hidden", "have an even width");
   const void* head_data = transposed ? head.Matrix(DType::kBF16, depth, width)
                                      : head.Matrix(DType::kBF16, width, depth);
+  loss::Rows rows = {};
+  rows.count = tokens;
+  rows.width = width;
+  rows = DecodeScaleAndSkip(DecodeClasses(rows, call, attributes), call, attributes);
   return {{static_cast<const BF16*>(hidden.Matrix(DType::kBF16, tokens, depth)),
            static_cast<const BF16*>(head_data), transposed, depth},
-          DecodeClasses(call, attributes, tokens, width)};
+          rows};
 }
 
 inline void DecodeBuffers(const Operand& logits, const Operand& scratch, const loss::Rows& rows,
@@ -32,8 +36,9 @@ inline void DecodeBuffers(const Operand& logits, const Operand& scratch, const l
 
 inline loss::ForwardArgs DecodeLinearForward(Operands& call, const xla::Dictionary& attributes) {
   const auto [projection, rows] = DecodeProjection(call, attributes);
-  loss::ForwardArgs args = {projection, call.Input("bias").Optional<float>(rows.width),
-                            DecodeStatisticsOf(rows, call, attributes)};
+  loss::ForwardArgs args = {projection, call.Input("bias").Optional<float>(rows.width), {{rows}}};
+  args.loss.max = call.Output("max").Vector<float>(rows.count);
+  args.loss.sums = DecodeLabelResults(call, rows.count);
   const Operand logits = call.Output("logits");
   DecodeBuffers(logits, call.Output("scratch"), rows, args.projection);
   return args;
@@ -42,7 +47,9 @@ inline loss::ForwardArgs DecodeLinearForward(Operands& call, const xla::Dictiona
 inline loss::BackwardArgs DecodeLinearBackward(Operands& call, const xla::Dictionary& attributes) {
   const auto [projection, rows] = DecodeProjection(call, attributes);
   const int64_t depth = projection.depth;
-  loss::BackwardArgs args = {projection, DecodeCotangentsOf(rows, call),
+  const loss::GradientArgs of_logits = {
+      {rows}, call.Input("max").Vector<float>(rows.count), DecodeLabelCotangents(call, rows.count)};
+  loss::BackwardArgs args = {projection, of_logits,
                              call.Output("hidden_gradient").Optional<float>(rows.count * depth),
                              call.Output("head_gradient").Optional<float>(rows.width * depth),
                              call.Output("bias_gradient").Optional<float>(rows.width)};

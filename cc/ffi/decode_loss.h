@@ -1,85 +1,145 @@
-// From a custom call to a loss kernel's arguments, in the order of jaxlp/_loss/kernels.py.
+// From a custom call to a softmax kernel's arguments, in the order of jaxlp/_loss/kernels.py.
 #pragma once
 
-#include "cc/ffi/operands.h"
+#include "cc/ffi/decode_logits.h"
 #include "cc/loss/args.h"
 
 namespace jaxlp::ffi {
 
-// Everything but the logits themselves.
-inline loss::Rows DecodeClasses(Operands& call, const xla::Dictionary& attributes, int32_t count,
-                                int32_t width) {
-  loss::Rows rows = {};
-  rows.count = count;
-  rows.width = width;
-  rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
-
-  const auto classes = Attribute<int64_t>(attributes, "num_classes");
-  Require(0 <= classes && classes <= rows.width, "num_classes",
-          "be 0 for all, or at most the width");
-  rows.classes = classes > 0 ? classes : rows.width;
-  rows.scale = Attribute<float>(attributes, "scale");
-  rows.softcap = Attribute<float>(attributes, "softcap");
-  rows.smoothing = Attribute<bool>(attributes, "smoothing");
-
-  const Operand weights = call.Input("class_weights");
-  if (weights.Size() > 0) {
-    const int32_t sets = weights.Leading(1);
-    Require(rows.count % sets == 0, "class_weights", "divide the rows evenly");
-    rows.class_weights = weights.Vector<float>(int64_t{sets} * rows.classes);
-    rows.rows_per_weights = rows.count / sets;
-  }
-  rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
-  return rows;
-}
-
 inline loss::Rows DecodeRows(Operands& call, const xla::Dictionary& attributes) {
-  const Operand logits = call.Input("logits");
-  loss::Rows rows = DecodeClasses(call, attributes, logits.Leading(1), logits.FromEnd(0));
-  rows.dtype = logits.FloatType();
-  rows.logits = logits.Matrix(rows.dtype, rows.count, rows.width);
-  return rows;
+  const loss::Rows rows = DecodeClasses(DecodeLogits(call.Input("logits")), call, attributes);
+  return DecodeScaleAndSkip(rows, call, attributes);
 }
 
-inline loss::Sums<float> DecodeSumResults(Operands& call, int32_t count) {
-  return {call.Output("rest").Vector<float>(count), call.Output("label_logit").Vector<float>(count),
-          call.Output("gap").Vector<float>(count)};
+inline loss::Softmax DecodeSoftmax(Operands& call, const xla::Dictionary& attributes) {
+  loss::Softmax softmax = {DecodeRows(call, attributes), Attribute<bool>(attributes, "around_top")};
+  const Operand picks = call.Input("picks"), targets = call.Input("targets");
+  if (picks.Size() > 0) {
+    Require(softmax.around_top, "picks", "come with around_top");
+    softmax.picks_per_row = picks.FromEnd(0);
+    softmax.picks = picks.Vector<int32_t>(int64_t{softmax.rows.count} * softmax.picks_per_row);
+  }
+  if (targets.Size() > 0) {
+    Require(softmax.around_top, "targets", "come with around_top");
+    softmax.targets_dtype = targets.FloatType();
+    softmax.targets = DecodeOptionalMatrix(targets, softmax.targets_dtype, softmax.rows);
+  }
+  return softmax;
 }
 
-inline void* DecodeRowScratch(Operands& call) {
-  return call.Output("scratch").Vector<float>(loss::kScratchBytes / sizeof(float));
+// `next(name)` gives each buffer in turn. Any of them may be empty.
+template <typename Float, typename Next>
+loss::SumArrays<Float> DecodeSumArrays(const loss::Softmax& softmax, Next next) {
+  const int64_t count = softmax.rows.count;
+  const auto take = [&](const char* name, int64_t size) {
+    return next(name).template Optional<float>(size);
+  };
+  loss::SumArrays<Float> arrays = {};
+  arrays.of[loss::kRest] = take("rest", count);
+  arrays.pivot_logit = take("pivot_logit", count);
+  arrays.of[loss::kGap] = take("gap", count);
+  arrays.of[loss::kMoment] = take("moment", softmax.around_top ? count : 0);
+  arrays.picked = take("picked", count * softmax.picks_per_row);
+  arrays.of[loss::kTargetMass] = take("target_mass", softmax.around_top ? count : 0);
+  arrays.of[loss::kTargetGap] = take("target_gap", softmax.around_top ? count : 0);
+  arrays.pivot_target = take("pivot_target", softmax.around_top ? count : 0);
+  return arrays;
 }
 
-inline loss::StatisticsArgs DecodeStatisticsOf(const loss::Rows& rows, Operands& call,
-                                               const xla::Dictionary& attributes) {
-  return {rows, Attribute<bool>(attributes, "find_argmax"),
-          call.Output("max").Vector<float>(rows.count), DecodeSumResults(call, rows.count),
-          call.Output("argmax").Vector<int32_t>(rows.count)};
+inline loss::SumArrays<float> DecodeSumResults(const loss::Softmax& softmax, Operands& call) {
+  return DecodeSumArrays<float>(softmax, [&](const char* name) { return call.Output(name); });
 }
 
-inline loss::StatisticsArgs DecodeStatistics(Operands& call, const xla::Dictionary& attributes) {
-  auto args = DecodeStatisticsOf(DecodeRows(call, attributes), call, attributes);
+// The sums that a label as the pivot has.
+template <typename Float, typename Take>
+loss::SumArrays<Float> DecodeLabelSums(Take take) {
+  loss::SumArrays<Float> arrays = {};
+  arrays.of[loss::kRest] = take("rest");
+  arrays.pivot_logit = take("pivot_logit");
+  arrays.of[loss::kGap] = take("gap");
+  return arrays;
+}
+
+inline loss::SumArrays<float> DecodeLabelResults(Operands& call, int32_t count) {
+  return DecodeLabelSums<float>(
+      [&](const char* name) { return call.Output(name).Vector<float>(count); });
+}
+
+inline loss::SumArrays<const float> DecodeLabelCotangents(Operands& call, int32_t count) {
+  return DecodeLabelSums<const float>(
+      [&](const char* name) { return call.Input(name).Optional<float>(count); });
+}
+
+// Without the scratch, which is the last result.
+inline loss::SumsArgs DecodePrimal(Operands& call, const xla::Dictionary& attributes) {
+  const loss::Softmax softmax = DecodeSoftmax(call, attributes);
+  const int32_t count = softmax.rows.count;
+  return {softmax, call.Output("max").Vector<float>(count),
+          call.Output("argmax").Optional<int32_t>(softmax.around_top ? count : 0),
+          DecodeSumResults(softmax, call)};
+}
+
+inline loss::SumsArgs DecodeSums(Operands& call, const xla::Dictionary& attributes) {
+  loss::SumsArgs args = DecodePrimal(call, attributes);
   args.scratch = DecodeRowScratch(call);
   return args;
 }
 
-inline loss::TangentArgs DecodeTangent(Operands& call, const xla::Dictionary& attributes) {
-  const loss::Rows rows = DecodeRows(call, attributes);
-  return {rows, call.Input("max").Vector<float>(rows.count),
-          call.Input("tangent").Matrix(rows.dtype, rows.count, rows.width),
-          DecodeSumResults(call, rows.count), DecodeRowScratch(call)};
-}
-
-inline loss::GradientArgs DecodeCotangentsOf(const loss::Rows& rows, Operands& call) {
-  const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
-  return {rows, per_row("max"), {per_row("rest"), per_row("label_logit"), per_row("gap")}};
+inline loss::TangentArgs DecodeWithTangent(Operands& call, const xla::Dictionary& attributes) {
+  loss::TangentArgs args = {DecodePrimal(call, attributes)};
+  const loss::Softmax& softmax = args.primal.softmax;
+  args.tangent = DecodeOptionalMatrix(call.Input("tangent"), softmax.rows.dtype, softmax.rows);
+  const Operand targets_tangent = call.Input("targets_tangent");
+  Require(softmax.targets || targets_tangent.Size() == 0, "targets_tangent", "come with targets");
+  args.targets_tangent = DecodeOptionalMatrix(targets_tangent, softmax.targets_dtype, softmax.rows);
+  Require(args.tangent || args.targets_tangent || softmax.rows.Offset(softmax.rows.count) == 0,
+          "tangent", "be there unless targets_tangent is");
+  args.tangents = DecodeSumResults(softmax, call);
+  args.primal.scratch = DecodeRowScratch(call);
+  return args;
 }
 
 inline loss::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& attributes) {
-  auto args = DecodeCotangentsOf(DecodeRows(call, attributes), call);
-  const Operand gradient = call.Output("gradient");
-  args.dtype = args.rows.dtype == DType::kF32 ? gradient.FloatType() : args.rows.dtype;
-  args.gradient = gradient.Matrix(args.dtype, args.rows.count, args.rows.width);
+  loss::GradientArgs args = {DecodeSoftmax(call, attributes)};
+  const loss::Softmax& softmax = args.softmax;
+  const loss::Rows& rows = softmax.rows;
+  args.max = call.Input("max").Vector<float>(rows.count);
+  args.cotangents =
+      DecodeSumArrays<const float>(softmax, [&](const char* name) { return call.Input(name); });
+  args.of_targets = Attribute<bool>(attributes, "of_targets");
+  if (args.of_targets) {
+    const Operand gradient = call.Output("gradient");
+    Require(softmax.targets || gradient.Size() == 0, "of_targets", "come with targets");
+    const DType dtype = softmax.targets ? softmax.targets_dtype : gradient.FloatType();
+    args.gradient = {dtype, gradient.Matrix(dtype, rows.count, rows.width)};
+  } else {
+    args.gradient = DecodeGradientOf(rows, call);
+  }
+  DecodeRowScratch(call);
+  return args;
+}
+
+inline loss::WithGradientArgs DecodeWithGradient(Operands& call,
+                                                 const xla::Dictionary& attributes) {
+  loss::WithGradientArgs args = {DecodePrimal(call, attributes)};
+  const loss::Rows& rows = args.primal.softmax.rows;
+  Require(!args.primal.softmax.targets, "targets", "be absent");
+  const auto factor = [&](const char* name) { return DecodePerRow(call.Input(name), rows.count); };
+  args.factors = {factor("per_nll"), factor("per_lse"), factor("per_lse_squared"),
+                  factor("per_logit")};
+  args.gradient = DecodeGradientOf(rows, call);
+  args.primal.scratch = DecodeRowScratch(call);
+  return args;
+}
+
+inline loss::CurvatureArgs DecodeCurvature(Operands& call, const xla::Dictionary& attributes) {
+  const loss::Rows rows = DecodeRows(call, attributes);
+  loss::CurvatureArgs args = {{{rows}, call.Input("max").Vector<float>(rows.count)}};
+  args.tangent = call.Input("tangent").Matrix(rows.dtype, rows.count, rows.width);
+  args.primal.cotangents = DecodeLabelCotangents(call, rows.count);
+  args.cotangent_tangents = DecodeLabelCotangents(call, rows.count);
+  args.primal.gradient = DecodeGradientOf(rows, call);
+  DecodeRowScratch(call);
   return args;
 }
 

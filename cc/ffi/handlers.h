@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "cc/ffi/decode_loss.h"
+#include "cc/ffi/decode_released_loss.h"
 #include "cc/ffi/decode_rows.h"
 #include "cc/ffi/decode_top_k.h"
 
@@ -54,6 +55,14 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_cross_entropy_tangent", Handle<Backend, DecodeTangent>},
     Target{"jaxlp_cross_entropy_gradient", Handle<Backend, DecodeGradient>},
     Target{"jaxlp_top_k", Handle<Backend, DecodeTopK>},
+    Target{"jaxlp_softmax", Handle<Backend, DecodeSums>},
+    Target{"jaxlp_softmax_with_tangent", Handle<Backend, DecodeWithTangent>},
+    Target{"jaxlp_softmax_gradient", Handle<Backend, DecodeGradient>},
+    Target{"jaxlp_softmax_with_gradient", Handle<Backend, DecodeWithGradient>},
+    Target{"jaxlp_softmax_curvature", Handle<Backend, DecodeCurvature>},
+    Target{"jaxlp_cross_entropy_statistics", Handle<Backend, released::DecodeStatistics>},
+    Target{"jaxlp_cross_entropy_tangent", Handle<Backend, released::DecodeTangent>},
+    Target{"jaxlp_cross_entropy_gradient", Handle<Backend, released::DecodeGradient>},
     Target{"jaxlp_gather", Handle<Backend, DecodeGather>},
     Target{"jaxlp_sum_rows", Handle<Backend, DecodeSum>},
     Target{"jaxlp_add_rows", Handle<Backend, DecodeAdd>},

@@ -33,13 +33,13 @@ struct Projection {
 struct ForwardArgs {
   Projection projection;
   const float* bias;  // [width], or null
-  loss::StatisticsArgs statistics;
+  SumsArgs loss;      // With the label as the pivot.
 };
 
 // Each gradient is f32, and null if it is not wanted.
 struct BackwardArgs {
   Projection projection;
-  loss::GradientArgs loss;
+  GradientArgs loss;
   float* hidden_gradient;
   float* head_gradient;
   float* bias_gradient;
@@ -49,6 +49,7 @@ struct BackwardArgs {
 // Where the parts of the scratch buffer start, in bytes.
 struct Scratch {
   static constexpr int64_t kPerWorker = kBlock * kPass * sizeof(BF16);
+  static constexpr int64_t kPartialBytes = 16;
   // Rows that are a power of two apart would share a few sets of the cache.
   static constexpr int64_t kGradientStride = kWave + 32;
 
@@ -59,9 +60,8 @@ struct Scratch {
     partials = hidden = cpu::kMaxWorkers * kPerWorker;
     gradient = hidden + padded_tokens * padded_depth * sizeof(BF16);
     head = gradient + padded_tokens * kGradientStride * sizeof(BF16);
-    const int64_t partial_bytes = loss::kScratchBytes / loss::kMaxPartials;
     bytes = Max<int64_t>(head + kWave * padded_depth * sizeof(BF16),
-                         partials + CeilDiv(width, kBlock) * tokens * partial_bytes);
+                         partials + CeilDiv(width, kBlock) * tokens * kPartialBytes);
   }
 };
 
