@@ -51,9 +51,6 @@ struct Target {
 // form gets a new name. tests/stored holds functions that must go on running.
 template <typename Backend>
 inline constexpr std::array kTargets = {
-    Target{"jaxlp_cross_entropy_statistics", Handle<Backend, DecodeStatistics>},
-    Target{"jaxlp_cross_entropy_tangent", Handle<Backend, DecodeTangent>},
-    Target{"jaxlp_cross_entropy_gradient", Handle<Backend, DecodeGradient>},
     Target{"jaxlp_top_k", Handle<Backend, DecodeTopK>},
     Target{"jaxlp_softmax", Handle<Backend, DecodeSums>},
     Target{"jaxlp_softmax_with_tangent", Handle<Backend, DecodeWithTangent>},
