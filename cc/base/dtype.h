@@ -16,6 +16,10 @@ struct F16 {
 
 JAXLP_INLINE constexpr int SizeOf(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
+JAXLP_INLINE constexpr DType DTypeOf(BF16) { return DType::kBF16; }
+JAXLP_INLINE constexpr DType DTypeOf(F16) { return DType::kF16; }
+JAXLP_INLINE constexpr DType DTypeOf(float) { return DType::kF32; }
+
 // Calls `visit` with a value of the type that `dtype` names.
 template <typename Visitor>
 auto WithType(DType dtype, Visitor visit) {

@@ -60,10 +60,9 @@ struct Arithmetic {
 #endif
   }
 
-  // For x <= 0. Exactly 1 at 0 and 0 at -inf.
-  JAXLP_INLINE static Vec Exp(Vec x) {
+  // For t < 128. Exactly 1 at 0 and 0 at -inf.
+  JAXLP_INLINE static Vec Exp2(Vec t) {
 #if JAXLP_ISA >= JAXLP_AVX512
-    const Vec t = x * kLog2E;
     const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     // A minimax fit of 2^f on [0, 1), with a relative error of 9.4e-8.
     const Vec mantissa = Polynomial<Arithmetic>(fraction, 1.0f, 0.693151295f, 0.240164444f,
@@ -72,16 +71,15 @@ struct Arithmetic {
 #else
     // Adding this rounds t to an integer and leaves its biased exponent in the low bits.
     constexpr float kRounder = 0x1.8p23f + 127;
-    const Vec t = Max(x * kLog2E, Splat(-127)), rounded = t + kRounder;
-    // A minimax fit of 2^f for |f| <= 1/2, with a relative error of 1.1e-8.
+    t = Max(t, Splat(-127));
+    const Vec rounded = t + kRounder;
+    // A minimax fit of 2^f for |f| <= 1/2, with a relative error of 9.3e-8.
     const Vec mantissa =
-        Polynomial<Arithmetic>(t - (rounded - kRounder), 1.0f, 0.693147182f, 0.240226492f,
-                               0.0555035733f, 0.00961823761f, 0.00133907353f, 0.000154035122f);
+        Polynomial<Arithmetic>(t - (rounded - kRounder), 1.0f, 0.693147004f, 0.240222469f,
+                               0.0555071123f, 0.00967129413f, 0.0013269406f);
     return mantissa * Vec(Words(rounded) << 23);
 #endif
   }
-
-  JAXLP_INLINE static float Exp(float x) { return x == 0 ? 1 : Exp(Splat(x))[0]; }
 };
 
 JAXLP_INLINE Ints LaneIndex() {

@@ -4,8 +4,9 @@
 
 #if JAXLP_ISA == JAXLP_AVX512_BF16
 
+#include "cc/loss/cpu_gradient.h"
 #include "cc/loss/cpu_matmul.h"
-#include "cc/loss/cpu_spans.h"
+#include "cc/loss/cpu_sums.h"
 
 namespace jaxlp::cpu {
 namespace {
@@ -38,7 +39,7 @@ struct Chunk : loss::Projection {
         tokens(rows.count),
         classes(rows.Classes()),
         layout(rows.count, depth, rows.width) {
-    while (tokens > 0 && rows.labels[tokens - 1] == kSkipRow) --tokens;
+    while (tokens > 0 && rows.Skips(tokens - 1)) --tokens;
   }
 
   Matrix Hidden() const { return {hidden, depth, tokens, depth}; }
@@ -50,8 +51,12 @@ struct Chunk : loss::Projection {
   float* Logits(int64_t column, int64_t token) const {
     return logits + column * rows.count + token * kColumns;
   }
-  Span SpanAt(int64_t token, int64_t column, int64_t length) const {
-    return {static_cast<int32_t>(token), rows.labels[token], column, length};
+  // As `loss::LabelLogit`.
+  float LabelLogit(int32_t token) const {
+    const int32_t label = rows.labels[token];
+    if (rows.Skips(token) || !rows.IsClass(label)) return -kInfinity;
+    const int64_t index = label % kColumns;
+    return loss::Shaper<Scalar>(rows)(Logits(label - index, token)[index]).u;
   }
 
   template <typename T>
@@ -60,9 +65,28 @@ struct Chunk : loss::Projection {
   }
 };
 
-template <typename Shape>
-void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, Shape shape, int64_t column,
-                  int worker, PartialStatistics* partials) {
+using Partial = SumsOfBlock<false>::Partial;
+
+// What is not constant in the `Partial` of one token and one block.
+struct BlockSums {
+  float max, rest, gap, weight;
+
+  static BlockSums Of(const Partial& partial) {
+    const auto& sums = partial.sums;
+    return {partial.max, sums[loss::kRest], sums[loss::kGap], sums[loss::kWeight]};
+  }
+  Partial AsPartial() const {
+    Partial partial = {max};
+    partial.sums[loss::kRest] = rest;
+    partial.sums[loss::kGap] = gap;
+    partial.sums[loss::kWeight] = weight;
+    return partial;
+  }
+};
+static_assert(sizeof(BlockSums) == Scratch::kPartialBytes);
+
+void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, int64_t column, int worker,
+                  BlockSums* partials) {
   const Panels head = {chunk.ScratchAt<uint32_t>(worker * Scratch::kPerWorker), kPass / 2};
   const int64_t length = Min(kColumns, chunk.classes - column);
   for (int64_t unit = 0; unit < chunk.depth; unit += kPass) {
@@ -72,36 +96,39 @@ void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, Shape shape
       const Matrix hidden = chunk.Hidden().From(first, unit).First(kTokenGroup, kPass);
       Multiply(hidden, head, {chunk.Logits(column, first), kColumns, length}, /*add=*/unit > 0);
       if (unit + kPass < chunk.depth) continue;
-      for (int64_t token = first; token < first + hidden.rows; ++token) {
+      for (int32_t token = first; token < first + hidden.rows; ++token) {
         float* logits = chunk.Logits(column, token);
         ForEachVector(0, args.bias ? length : 0, [&](int64_t i, auto count) {
           Store(logits + i, Load(logits + i, count) + Load(args.bias + column + i, count), count);
         });
-        PartialStatistics partial;
-        const Span span = chunk.SpanAt(token, column, length);
-        if (span.label != kSkipRow) AddSpan(args.statistics, shape, span, logits, partial);
-        partials[token] = partial;
+        Partial partial;
+        const Sources sources = {{DType::kF32, logits}};
+        if (!chunk.rows.Skips(token))
+          SumsOfBlock<false>(args.loss.softmax, {token, column, length}, sources, /*kept=*/nullptr)
+              .AddTo(partial);
+        partials[token] = BlockSums::Of(partial);
       }
     }
   }
 }
 
-template <typename Shape>
-void Forward(Pool& pool, const loss::ForwardArgs& args, Shape shape) {
-  const Chunk chunk(args.projection, args.statistics.rows);
+void Forward(Pool& pool, const loss::ForwardArgs& args) {
+  const Chunk chunk(args.projection, args.loss.softmax.rows);
   const int64_t blocks = chunk.tokens > 0 ? CeilDiv(chunk.classes, kColumns) : 0;
-  auto* partials = chunk.ScratchAt<PartialStatistics>(chunk.layout.partials);
+  auto* partials = chunk.ScratchAt<BlockSums>(chunk.layout.partials);
   AdviseHugePages(chunk.logits, blocks * kColumns * chunk.rows.count * sizeof(float));
   AdviseHugePages(chunk.scratch, chunk.layout.bytes);
   ForEachTask(pool, blocks, [&](int64_t block, int worker) {
-    ForwardBlock(args, chunk, shape, block * kColumns, worker, partials + block * chunk.tokens);
+    ForwardBlock(args, chunk, block * kColumns, worker, partials + block * chunk.tokens);
   });
   ParallelFor(pool, chunk.rows.count, blocks * kCacheLine, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
-      PartialStatistics total;
+      const SumSet set = args.loss.softmax.Wanted();
+      const float s = chunk.rows.RowScale(token);
+      Partial total;
       for (int64_t block = 0; block < blocks && token < chunk.tokens; ++block)
-        total.Merge(partials[block * chunk.tokens + token]);
-      total.Write(args.statistics, token, chunk.rows.labels[token]);
+        total.Merge(set, s, partials[block * chunk.tokens + token].AsPartial());
+      loss::WriteRow(args.loss, token, total, chunk.LabelLogit(token));
     }
   });
 }
@@ -110,7 +137,7 @@ class Backward {
  public:
   explicit Backward(const loss::BackwardArgs& args)
       : args_(args),
-        chunk_(args.projection, args.loss.rows),
+        chunk_(args.projection, args.loss.softmax.rows),
         hidden_panels_{chunk_.ScratchAt<uint32_t>(chunk_.layout.hidden),
                        RoundUp(chunk_.tokens, 32) / 2},
         head_panels_{chunk_.ScratchAt<uint32_t>(chunk_.layout.head), kWave / 2} {}
@@ -149,10 +176,14 @@ class Backward {
   }
 
   template <typename Shape>
-  void RunBlock(Shape shape, int64_t column, int worker) const {
-    for (int64_t token = 0; token < chunk_.tokens; ++token) {  // Zeros follow the last class.
-      WriteGradient(args_.loss, shape, chunk_.SpanAt(token, column, kColumns),
-                    chunk_.Logits(column, token), GradientAt(token, column));
+  void RunBlock(Shape, int64_t column, int worker) const {
+    const Rows& rows = chunk_.rows;
+    const SumSet pulled = args_.loss.Pulled();
+    for (int32_t token = 0; token < chunk_.tokens; ++token) {  // Zeros follow the last class.
+      const auto cotangents = Cotangents::Read(args_.loss.cotangents, rows, args_.loss.max, token);
+      WriteGradient<float, BF16, Shape>(rows, pulled, cotangents, {token, column, kColumns},
+                                        chunk_.Logits(column, token), /*targets=*/nullptr,
+                                        GradientAt(token, column));
     }
     const Matrix gradient = Gradient(column, Min(kColumns, chunk_.rows.width - column));
     if (args_.bias_gradient) WriteBiasGradient(gradient, column);
@@ -208,12 +239,10 @@ class Backward {
 
 }  // namespace
 
-void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args) {
-  loss::WithShaper<M>(args.statistics.rows, [&](auto shape) { Forward(pool, args, shape); });
-}
+void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args) { Forward(pool, args); }
 
 void RunWithBf16Products(Pool& pool, const loss::BackwardArgs& args) {
-  loss::WithShaper<M>(args.loss.rows, [&](auto shape) { Backward(args).Run(pool, shape); });
+  loss::WithShaper<M>(args.loss.softmax.rows, [&](auto shape) { Backward(args).Run(pool, shape); });
 }
 
 }  // namespace jaxlp::cpu

@@ -4,7 +4,7 @@
 
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
-#include "cc/loss/math.h"
+#include "cc/loss/shaper.h"
 
 namespace jaxlp::cpu {
 namespace {
@@ -81,7 +81,7 @@ void SelectRow(const loss::TopKArgs& args, Shape shape, int64_t row, int64_t cel
   const auto for_each_vector = [&](int64_t cell, auto visit) {
     const int64_t begin = cell * cell_length;
     ForEachVector(begin, Min(begin + cell_length, classes), [&](int64_t column, auto count) {
-      visit(Keep(shape(Load(logits + column, count)).z, count, -kInfinity), column, count);
+      visit(Keep(shape(Load(logits + column, count)).u, count, -kInfinity), column, count);
     });
   };
 

@@ -9,7 +9,7 @@ namespace jaxlp::loss {
 // A logit of -inf stays -inf and has slope 0.
 template <typename Real>
 struct Logit {
-  Real u, slope;
+  Real u, slope = {};
 
   // The tangent of -inf does not count, and may itself be infinite, as after log(0).
   JAXLP_INLINE Real UnlessMasked(Real tangent) const { return u == -kInfinity ? Real{} : tangent; }

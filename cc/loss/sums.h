@@ -77,8 +77,8 @@ struct Sums {
 // One class of one row, or a vector of them, as it lies in memory.
 template <typename Real>
 struct Column {
-  Real x, weight, target;
-  Real dx, d_target;  // Tangents
+  Real x, weight = {}, target = {};
+  Real dx = {}, d_target = {};  // Tangents
 };
 
 // All that a row's gradient depends on, apart from its elements.
@@ -88,7 +88,7 @@ struct Cotangents {
 
   Real max, s;
   Sums<M, kSet> sums;
-  Real pivot_logit, pivot_target;
+  Real pivot_logit = {}, pivot_target = {};
 
   JAXLP_INLINE static Cotangents Read(const SumArrays<const float>& arrays, const Rows& rows,
                                       const float* max, int32_t row) {

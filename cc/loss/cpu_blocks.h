@@ -1,0 +1,132 @@
+// Parts of rows on the CPU, and their conversion into blocks of floats in L1.
+//
+// The conversions switch on types at run time, once a block. So a loop over a block is compiled
+// once, whatever the types of its operands.
+#pragma once
+
+#include "cc/cpu/convert.h"
+#include "cc/cpu/memory.h"
+#include "cc/cpu/scalar.h"
+#include "cc/loss/shaper.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+using loss::Rows;
+using M = Arithmetic;
+
+// Columns that are summed lane by lane before they join a row's total.
+constexpr int kBlock = 2048;
+constexpr int kPrefetchBytes = 8192;
+
+// Columns [begin, begin + length) of a row.
+struct Span {
+  int32_t row;
+  int64_t begin, length;
+
+  JAXLP_INLINE bool Holds(int32_t column) const {
+    return begin <= column && column - begin < length;
+  }
+  JAXLP_INLINE Span First(int64_t count) const { return {row, begin, Min(count, length)}; }
+  JAXLP_INLINE Span After(int64_t count) const { return {row, begin + count, length - count}; }
+
+  // The part that has to be read.
+  JAXLP_INLINE Span Live(const Rows& rows) const {
+    return First(rows.Skips(row) ? 0 : Max<int64_t>(rows.Classes() - begin, 0));
+  }
+  JAXLP_INLINE const float* Weights(const Rows& rows) const {
+    return rows.class_weights ? rows.Weights(row) + begin : nullptr;
+  }
+};
+
+template <typename Body>
+JAXLP_INLINE void ForEachBlock(Span span, Body body) {
+  for (; span.length > 0; span = span.After(kBlock)) body(span.First(kBlock));
+}
+
+// A span's elements in an array with the shape of the logits. The array may be null.
+struct Stream {
+  DType dtype;
+  const void* data;
+
+  JAXLP_INLINE static Stream Of(DType dtype, const void* array, const Rows& rows, Span span) {
+    const int64_t offset = (rows.Offset(span.row) + span.begin) * SizeOf(dtype);
+    return {dtype, array ? static_cast<const char*>(array) + offset : nullptr};
+  }
+  JAXLP_INLINE static Stream OfLogits(const Rows& rows, Span span) {
+    return Of(rows.dtype, rows.logits, rows, span);
+  }
+
+  template <typename T>
+  JAXLP_INLINE const T* As() const {
+    return static_cast<const T*>(data);
+  }
+
+  // The loops that compute call this, so that memory is busy while they run.
+  JAXLP_INLINE void PrefetchAfter(int64_t index) const {
+    Prefetch(data, index * SizeOf(dtype) + kPrefetchBytes);
+  }
+};
+
+// It has room for a vector of padding.
+struct Floats {
+  alignas(Vec) float at[kBlock + kLanes];
+
+  // A whole vector, because a narrower store would stall the load that follows.
+  JAXLP_INLINE void Set(int index, float value) {
+    float* vector = at + index / kLanes * kLanes;
+    Store(vector, LaneIndex() == index % kLanes ? M::Splat(value) : Load(vector));
+  }
+};
+
+template <typename Count>
+JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t index, Count count) {
+  return weights ? Load(weights + index, count) : Keep(M::Splat(1), count, 0);
+}
+
+// Fills the last vector with zeros. A null stream is all zeros.
+[[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
+  if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));
+  WithType(from.dtype, [&](auto type) {
+    const auto* stored = from.As<decltype(type)>();
+    ForEachVector(0, length,
+                  [&](int64_t i, auto count) { Store(to.at + i, Load(stored + i, count)); });
+  });
+}
+
+// Writes u, with -inf to fill the last vector, and returns the largest, which is never NaN.
+template <typename T, typename Shape, typename Slopes>
+JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u, Slopes slopes) {
+  Vec top = M::Splat(-kInfinity), other_top = top;
+  ForEachVector(0, length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
+    const loss::Logit<Vec> logit = shape(Load(logits + i, count));
+    const Vec shaped = Keep(logit.u, count, -kInfinity);
+    Store(u.at + i, shaped);
+    if constexpr (!std::is_null_pointer_v<Slopes>) Store(slopes->at + i, logit.slope);
+    const Vec raised = Max(top, shaped);  // Taking turns halves the chain of dependencies.
+    top = other_top, other_top = raised;
+  });
+  return MaxOfLanes(Max(top, other_top));
+}
+
+// The same for any logits. If the rows are shaped and `slopes` is not null, it gets du / dx.
+[[maybe_unused]] float Shape(const Rows& rows, Stream logits, int length, Floats& u,
+                             Floats* slopes) {
+  return WithType(logits.dtype, [&](auto type) {
+    const auto* stored = logits.As<decltype(type)>();
+    if (!rows.IsShaped()) return ShapeInto(stored, length, loss::Unshaped<M>(rows), u, nullptr);
+    const loss::Shaper<M> shape(rows);
+    return slopes ? ShapeInto(stored, length, shape, u, slopes)
+                  : ShapeInto(stored, length, shape, u, nullptr);
+  });
+}
+
+// `values` times `factors`, of which nothing after `length` is read.
+JAXLP_INLINE void MultiplyBy(const float* factors, int length, Floats& values) {
+  ForEachVector(0, length, [&](int64_t i, auto count) {
+    Store(values.at + i, Load(values.at + i) * Load(factors + i, count));
+  });
+}
+
+}  // namespace
+}  // namespace jaxlp::cpu
