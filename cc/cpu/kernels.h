@@ -6,16 +6,21 @@
 #include "cc/loss/args.h"
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
+#include "cc/loss/top_k_args.h"
 #include "cc/rows/args.h"
 
 namespace jaxlp::cpu {
 
 template <Isa>
-void Run(Pool& pool, const loss::StatisticsArgs& args);
+void Run(Pool& pool, const loss::SumsArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::TangentArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::GradientArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::WithGradientArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::CurvatureArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>
@@ -24,6 +29,9 @@ template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
+
+template <Isa>
+void Run(Pool& pool, const loss::TopKArgs& args);
 
 // Not for Isa::kBaseline, where XLA multiplies.
 template <Isa>
