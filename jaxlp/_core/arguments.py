@@ -154,7 +154,7 @@ class Constant:
 
 def number_or_array(name: str, value: Data) -> Constant | Array:
     """For an option that may be traced."""
-    if isinstance(value, jax.core.Tracer | list | tuple) or np.ndim(value) > 0:
+    if isinstance(value, jax.core.Tracer | list | tuple) or getattr(value, "ndim", 0) > 0:
         return real_array(name, value)
     return Constant(number(name, value))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -129,8 +130,8 @@ def by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
 
 
 def _nonzero(names: Sequence[str], tangents: Sequence[Any]) -> Arrays:
-    named = by_name(names, tangents)
-    return {n: t for n, t in named.items() if not isinstance(t, ad.Zero) and is_float(t.dtype)}
+    named = {n: t for n, t in by_name(names, tangents).items() if not isinstance(t, ad.Zero)}
+    return {name: jnp.asarray(t) for name, t in named.items() if is_float(jax.typeof(t).dtype)}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -180,7 +180,8 @@ def _aux(found: Arrays, tokens: Tokens) -> Aux:
     if "targets" in tokens.given and "class_weights" in tokens.given:  # `nll` has no weights.
         given = pick(tokens.given, ["targets", "temperature"]) | {"mask": tokens.kept}
         nll = _loss(dataclasses.replace(tokens, given=given), Options("none", return_aux=False))
-        found = found | {"nll": nll}  # type: ignore[dict-item]
+        assert isinstance(nll, Array)
+        found = found | {"nll": nll}
     kept = resharded(tokens.kept, spec_of(found["lse"]))
     floats = {name: jnp.where(kept, found[name], 0) for name in ("nll", "lse", "entropy")}
     return Aux(**floats, argmax=jnp.where(kept, found["argmax"], -1))

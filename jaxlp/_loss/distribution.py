@@ -9,7 +9,7 @@ from jaxlp._loss.shards import total_weight
 from jaxlp._loss.types import NO_LABEL, RowOptions
 
 
-def nan_unless(holds: Array, x: Array) -> Array:
+def nan_unless(holds: Array | bool, x: Array) -> Array:
     """The NaN is a factor, so that it reaches the row's tangent and gradient too."""
     return x * jnp.where(holds, 1, jnp.array(jnp.nan, x.dtype))
 
@@ -17,9 +17,10 @@ def nan_unless(holds: Array, x: Array) -> Array:
 class Distribution:
     """The softmax of `z = row_scale * u`, from a softmax's operands `x` and its statistics.
 
-    Everything is measured from the pivot's logit where that is the largest. Its own term is then
-    exactly 1, so a result near zero keeps its digits, and its derivatives do not cancel. Ignored
-    rows give finite numbers with no meaning.
+    In a row where the pivot is more probable than all the rest, everything is measured from its
+    logit. Its own term is then the constant 1, so the derivatives of a result near zero do not
+    cancel. Other rows are measured from the constant `max`, for the same reason. Ignored rows give
+    finite numbers with no meaning.
     """
 
     def __init__(self, statistics: Arrays, x: Arrays, options: RowOptions):
@@ -34,9 +35,9 @@ class Distribution:
         margin = jnp.where(
             has_pivot | ignored, self._above_max(statistics["pivot_logit"]), -jnp.inf
         )
-        on_top = margin == 0
-        self._shift = jnp.where(on_top, margin, 0)  # 0, but it has a derivative.
-        self._below = jnp.where(on_top, 0, margin)
+        confident = (margin == 0) & (statistics["rest"] < 1)
+        self._shift = jnp.where(confident, margin, 0)  # 0, but it has a derivative.
+        self._below = jnp.where(confident, 0, margin)
         self._others = statistics["rest"] * jnp.exp(-self._shift)
 
         top = self._scaled(statistics["max"])
@@ -50,11 +51,13 @@ class Distribution:
             return self._log_sum - self._below
         at_top = self._x["picks"] == self._y["argmax"][..., None]
         below = self._above_max(self._y["picked"]) - self._shift[..., None]
-        return self._log_sum[..., None] - jnp.where(at_top, 0, below)
+        return self._log_sum[..., None] - jnp.where(at_top, self._below[..., None], below)
 
     def entropy(self) -> Array:
         moment = self._scaled(self._y["moment"]) * jnp.exp(-self._shift)
-        return self._log_sum + (moment + self._shift * self._others) / (1 + self._others)
+        pivot = jnp.exp(self._below)
+        moment += self._shift * self._others - self._below * pivot
+        return self._log_sum + moment / (pivot + self._others)
 
     def spread(self) -> Array:
         """`sum(class_weights * (lse - z))`."""
@@ -68,6 +71,7 @@ class Distribution:
         """The surprise at the label, or `sum(class_weights * targets * (lse - z))`."""
         if "targets" in self._x:
             below = self._scaled(self._y["target_gap"]) + self._y["target_mass"] * self._shift
+            below -= self._y["pivot_target"] * self._below
             return self._target_weight() * self._log_sum + below
         labels = self._x["labels"]
         valid = self._options.classes.contains(labels) | (labels == self._options.skip_label)

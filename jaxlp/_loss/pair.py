@@ -46,7 +46,7 @@ def _evaluate(x: Arrays, options: PairOptions) -> tuple[Array, Arrays]:
     other["total"] += jnp.where(same, apart, 0)
 
     x = x | OTHER.joined(own, other)
-    sums = options.rows.classes.sum(_Sums(options)(**x))
+    sums = jax.tree.map(options.rows.classes.sum, _Sums(options)(**x))
     curvature = options.beta * (1 - options.beta) if options.beta else 1
     value = sums["divergence"] - curvature / 2 * sums["excess"] ** 2
     value -= jax.lax.stop_gradient(jnp.minimum(value, 0))

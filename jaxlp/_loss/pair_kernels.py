@@ -97,7 +97,7 @@ def _plain_terms(x: Arrays, options: PairOptions) -> Arrays:
     offset = jnp.log1p((x["total"] - x["other_total"]) / x["other_total"])
     log_ratio = scaled(row_scale, apart) - offset[..., None]
     shares = {side + "share": jnp.exp(log) for side, log in logs.items()}
-    return divergence_terms(*logs.values(), log_ratio, options.beta) | shares
+    return divergence_terms(logs[""], logs[OTHER.prefix], log_ratio, options.beta) | shares
 
 
 def _shared_width(x: Arrays) -> int:

@@ -39,7 +39,7 @@ def linear_cross_entropy(
 ) -> Loss:
     logits = arguments.check_head(hidden, head, bias, layout, chunk_size)
     shaping = {name: keywords.pop(name) for name in ("softcap", "logit_scale", "num_classes")}
-    return cross_entropy(dataclasses.replace(logits, **shaping), **keywords)  # type: ignore[no-any-return]
+    return cross_entropy(dataclasses.replace(logits, **shaping), **keywords)
 
 
 @specifies(_loss.log_probs)
@@ -151,7 +151,7 @@ class _Softmax(NamedTuple):
 
 def _softmax(source: Source, tokens: Tokens) -> _Softmax:
     """It is measured from the largest logit, whose own term in the sum is then exactly 1, so that
-    results near zero keep their digits, and so do their derivatives."""
+    results near zero keep their digits. In a confident row, so do their derivatives."""
     x = source.classes.gathered(source.unshaped(tokens.kept), axis=-1)
     masked = (x == -jnp.inf) | (columns(x) >= source.classes.total)
     x = jnp.where(masked, 0, x)
@@ -164,13 +164,18 @@ def _softmax(source: Source, tokens: Tokens) -> _Softmax:
     order = jax.lax.stop_gradient(jnp.where(masked, -jnp.inf, jnp.sign(scale) * x))
     argmax = jax.lax.argmax(order, x.ndim - 1, jnp.int32)
     on_top = (columns(x) == argmax[..., None]) & ~masked
-    top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
-    below = jnp.where(on_top | masked, 0, scaled(row_scale, scale * (x - top)))
-    top = scaled(row_scale, scale * top)
-    others = jnp.where(on_top | masked, 0, jnp.exp(below))
-    has_distribution = jnp.isfinite(top) & on_top.any(-1, keepdims=True)
-    log_sum = nan_unless(has_distribution, jnp.log1p(others.sum(-1, keepdims=True)))
 
-    surprise = log_sum - jnp.where(masked, -jnp.inf, below)
-    entropy = log_sum[..., 0] - times(others, below).sum(-1) * jnp.exp(-log_sum[..., 0])
+    def below(top: Array) -> Array:
+        return jnp.where(masked, -jnp.inf, scaled(row_scale, scale * (x - top)))
+
+    top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
+    confident = jnp.exp(below(top)).sum(-1, keepdims=True) < 2
+    top = jnp.where(confident, top, jax.lax.stop_gradient(top))
+    z = jnp.where(confident & on_top, 0, below(top))
+    top = scaled(row_scale, scale * top)
+    log_sum = jnp.log1p((jnp.exp(z) - on_top.astype(z.dtype)).sum(-1, keepdims=True))
+    log_sum = nan_unless(jnp.isfinite(top) & on_top.any(-1, keepdims=True), log_sum)
+
+    surprise = log_sum - z
+    entropy = times(jnp.exp(-surprise), surprise).sum(-1)
     return _Softmax(surprise, (log_sum + top)[..., 0], entropy, argmax, order)

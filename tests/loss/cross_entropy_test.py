@@ -10,7 +10,7 @@ import jaxlp
 from tests import oracle, support
 from tests.support import BF16, DTYPES, F32
 
-KERNELS = ("cross_entropy_statistics", "cross_entropy_tangent", "cross_entropy_gradient")
+KERNELS = ("softmax", "softmax_with_tangent", "softmax_gradient")
 
 
 class CrossEntropyTest(support.TestCase):

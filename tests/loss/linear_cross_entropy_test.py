@@ -85,9 +85,9 @@ class LinearCrossEntropyTest(LinearTestCase):
             self.assertEmpty(kernels)
         else:
             self.assertContainsSubset(
-                {"cross_entropy_tangent", *support.product_kernels()}, kernels
+                {"softmax_with_tangent", *support.product_kernels()}, kernels
             )
-            self.assertTrue(kernels & {"cross_entropy_gradient", "linear_backward"})
+            self.assertTrue(kernels & {"softmax_gradient", "softmax_with_gradient", "linear_backward"})
         if fused is not None:
             self.assertEqual("linear_backward" in kernels, fused and FUSED)
         value, aux, d_value, actual = lowered.compile()(point, tangents, cotangent, labels)

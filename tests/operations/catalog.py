@@ -78,7 +78,7 @@ def _linear(tokens, depth, classes, reduction):
         exact,
         draw,
         ("hidden", "head", "bias", "weights"),
-        {"cross_entropy_statistics", *support.product_kernels()},
+        {"softmax", *support.product_kernels()},
         {"hidden": "n, d", "head": "v, d", "bias": "v", **_TARGET_SHAPES},
     )
 
@@ -131,7 +131,7 @@ OPERATIONS = {
         lambda **x: oracle.CrossEntropy(**x, **OPTIONS).loss,
         lambda case: {"logits": case.normal((4, 5)), **_draw_targets(case, 4, 5)},
         ("logits", "weights"),
-        {"cross_entropy_statistics"},
+        {"softmax"},
         {"logits": "n, v", **_TARGET_SHAPES},
     ),
     # Its gradients are smaller than its logits, and the next one's are larger.
