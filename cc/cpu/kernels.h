@@ -4,6 +4,7 @@
 #include "cc/cpu/isa.h"
 #include "cc/cpu/threads.h"
 #include "cc/loss/args.h"
+#include "cc/loss/divergence_args.h"
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
 #include "cc/loss/top_k_args.h"
@@ -21,6 +22,12 @@ template <Isa>
 void Run(Pool& pool, const loss::WithGradientArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::CurvatureArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::DivergenceArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::DivergenceTangentArgs& args);
+template <Isa>
+void Run(Pool& pool, const loss::DivergenceGradientArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>

@@ -66,8 +66,12 @@ inline loss::Gradient DecodeGradientOf(const loss::Rows& rows, Operands& call) {
   return {dtype, gradient.Matrix(dtype, rows.count, rows.width)};
 }
 
-inline loss::RowScratch DecodeRowScratch(Operands& call, int64_t bytes = loss::kScratchBytes) {
-  return {call.Output("scratch").Vector<float>(bytes / sizeof(float)), bytes};
+inline loss::RowScratch DecodeRowScratch(const Operand& scratch, int64_t bytes) {
+  return {scratch.Vector<float>(bytes / sizeof(float)), bytes};
+}
+
+inline loss::RowScratch DecodeRowScratch(Operands& call) {
+  return DecodeRowScratch(call.Output("scratch"), loss::kScratchBytes);
 }
 
 }  // namespace jaxlp::ffi

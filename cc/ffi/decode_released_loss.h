@@ -11,13 +11,20 @@ inline loss::Rows DecodeUnscaledRows(Operands& call, const xla::Dictionary& attr
   return rows;
 }
 
+// That release's size, or today's `row_scratch_bytes`.
+inline loss::RowScratch DecodeScratch(Operands& call) {
+  const Operand scratch = call.Output("scratch");
+  const bool is_old = scratch.Size() * sizeof(float) == loss::kReleasedScratchBytes;
+  return DecodeRowScratch(scratch, is_old ? loss::kReleasedScratchBytes : loss::kScratchBytes);
+}
+
 inline loss::SumsArgs DecodeStatistics(Operands& call, const xla::Dictionary& attributes) {
   const loss::Rows rows = DecodeUnscaledRows(call, attributes);
   loss::SumsArgs args = {{rows, /*around_top=*/Attribute<bool>(attributes, "find_argmax")}};
   args.max = call.Output("max").Vector<float>(rows.count);
   args.sums = DecodeLabelResults(call, rows.count);
   args.argmax = call.Output("argmax").Vector<int32_t>(rows.count);
-  args.scratch = DecodeRowScratch(call, loss::kReleasedScratchBytes);
+  args.scratch = DecodeScratch(call);
   args.report_around_label = true;
   return args;
 }
@@ -28,7 +35,7 @@ inline loss::TangentArgs DecodeTangent(Operands& call, const xla::Dictionary& at
   args.given_max = call.Input("max").Vector<float>(rows.count);
   args.tangent = call.Input("tangent").Matrix(rows.dtype, rows.count, rows.width);
   args.tangents = DecodeLabelResults(call, rows.count);
-  args.primal.scratch = DecodeRowScratch(call, loss::kReleasedScratchBytes);
+  args.primal.scratch = DecodeScratch(call);
   return args;
 }
 

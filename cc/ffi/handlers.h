@@ -7,6 +7,7 @@
 #include <array>
 #include <exception>
 
+#include "cc/ffi/decode_divergence.h"
 #include "cc/ffi/decode_loss.h"
 #include "cc/ffi/decode_released_loss.h"
 #include "cc/ffi/decode_rows.h"
@@ -57,6 +58,9 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_softmax_gradient", Handle<Backend, DecodeGradient>},
     Target{"jaxlp_softmax_with_gradient", Handle<Backend, DecodeWithGradient>},
     Target{"jaxlp_softmax_curvature", Handle<Backend, DecodeCurvature>},
+    Target{"jaxlp_divergence", Handle<Backend, DecodeDivergence>},
+    Target{"jaxlp_divergence_tangent", Handle<Backend, DecodeDivergenceTangent>},
+    Target{"jaxlp_divergence_gradient", Handle<Backend, DecodeDivergenceGradient>},
     Target{"jaxlp_cross_entropy_statistics", Handle<Backend, released::DecodeStatistics>},
     Target{"jaxlp_cross_entropy_tangent", Handle<Backend, released::DecodeTangent>},
     Target{"jaxlp_cross_entropy_gradient", Handle<Backend, released::DecodeGradient>},

@@ -123,10 +123,6 @@ class GradientWriter {
   decltype(&WriteKeptGradient<float>) from_kept_;
 };
 
-void AdviseHugePages(const Rows& rows, loss::Gradient gradient) {
-  cpu::AdviseHugePages(gradient.data, rows.Offset(rows.count) * SizeOf(gradient.dtype));
-}
-
 // The sums, and then the gradient of each row while it is in cache.
 class WithGradient {
  public:

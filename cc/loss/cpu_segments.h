@@ -28,6 +28,10 @@ struct Segments {
   }
 };
 
+JAXLP_INLINE void AdviseHugePages(const Rows& rows, loss::Gradient gradient) {
+  cpu::AdviseHugePages(gradient.data, rows.Offset(rows.count) * SizeOf(gradient.dtype));
+}
+
 // Calls `visit(span)` for each segment of each row, padding included.
 template <typename Visitor>
 void ForEachSegment(Pool& pool, const Rows& rows, Visitor visit) {

@@ -11,8 +11,8 @@ CAP = {"scale": 0.75, "softcap": 6.0}
 TOP = {"around_top": True}
 SMOOTH = {"smoothing": True}
 
-# Rows, classes, the logits' type and options. Rows that fit a CPU vector's lanes, one block, several
-# blocks, and a few long ones each take a path of their own, on both back ends.
+# Rows, classes, the logits' type and options. Short rows, one block, several blocks, a few long
+# rows and many long rows each take a path of their own.
 CASES = {
     "short": (21, 10, BF16, {}),
     "short_top": (21, 13, F16, {"picks": 1, **TOP, **CAP}),

@@ -1,0 +1,77 @@
+// From a custom call to a divergence kernel's arguments, in the order of jaxlp/_loss/kernels.py.
+#pragma once
+
+#include "cc/ffi/decode_logits.h"
+#include "cc/loss/divergence_args.h"
+
+namespace jaxlp::ffi {
+
+inline loss::Pair DecodePair(Operands& call, const xla::Dictionary& attributes) {
+  loss::Rows rows = DecodeLogits(call.Input("logits"));
+  const loss::Rows other = DecodeLogits(call.Input("other"));
+  Require(other.count == rows.count, "other", "have as many rows as the logits");
+  rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
+  rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
+  rows.classes = DecodeClassCount(attributes, Min(rows.width, other.width));
+  rows.scale = Attribute<float>(attributes, "scale");
+  rows.softcap = Attribute<float>(attributes, "softcap");
+  rows = DecodeScaleAndSkip(rows, call, attributes);
+
+  loss::Rows teacher = rows;
+  teacher.dtype = other.dtype;
+  teacher.logits = other.logits;
+  teacher.width = other.width;
+  teacher.scale = Attribute<float>(attributes, "other_scale");
+  teacher.softcap = Attribute<float>(attributes, "other_softcap");
+
+  const auto beta = Attribute<float>(attributes, "beta");
+  Require(0 <= beta && beta < 1, "beta", "be at least 0 and below 1");
+  const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
+  return {{rows, per_row("max"), per_row("total")},
+          {teacher, per_row("other_max"), per_row("other_total")},
+          beta};
+}
+
+inline loss::DivergenceArgs DecodeDivergence(Operands& call, const xla::Dictionary& attributes) {
+  const loss::Pair pair = DecodePair(call, attributes);
+  const auto per_row = [&](const char* name) {
+    return call.Output(name).Vector<float>(pair.student.rows.count);
+  };
+  return {pair,
+          per_row("divergence"),
+          per_row("pull"),
+          per_row("other_pull"),
+          per_row("excess"),
+          DecodeRowScratch(call)};
+}
+
+inline loss::DivergenceTangentArgs DecodeDivergenceTangent(Operands& call,
+                                                           const xla::Dictionary& attributes) {
+  const loss::Pair pair = DecodePair(call, attributes);
+  const loss::Rows &rows = pair.student.rows, &other = pair.teacher.rows;
+  return {pair,
+          call.Input("pull").Vector<float>(rows.count),
+          call.Input("other_pull").Vector<float>(rows.count),
+          DecodeOptionalMatrix(call.Input("tangent"), rows.dtype, rows),
+          DecodeOptionalMatrix(call.Input("other_tangent"), other.dtype, other),
+          call.Output("slope").Vector<float>(rows.count),
+          DecodeRowScratch(call)};
+}
+
+inline loss::DivergenceGradientArgs DecodeDivergenceGradient(Operands& call,
+                                                             const xla::Dictionary& attributes) {
+  const loss::Pair pair = DecodePair(call, attributes);
+  const bool of_other = Attribute<bool>(attributes, "of_other");
+  const loss::Rows& rows = of_other ? pair.teacher.rows : pair.student.rows;
+  const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
+  const loss::DivergenceGradientArgs args = {pair,
+                                             per_row("pull"),
+                                             per_row("other_pull"),
+                                             per_row("cotangent"),
+                                             of_other,
+                                             DecodeGradientOf(rows, call)};
+  DecodeRowScratch(call);
+  return args;
+}
+
+}  // namespace jaxlp::ffi
