@@ -15,6 +15,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # Reruns share the cache.
 jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+os.environ.setdefault("JAXLP_CPU_PRODUCTS", "jaxlp")  # The default depends on the CPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the GPU.
 
 if emulator := os.environ.get("JAXLP_TEST_EMULATOR"):

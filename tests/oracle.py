@@ -40,8 +40,46 @@ def embedding_gradient(cotangent, ids, rows, padding_idx=None):
     return gradient
 
 
+class Softmax:
+    """Of each row of `logits` that is `kept`. A masked class has `p` and `log_p` of 0."""
+
+    def __init__(
+        self, logits, kept=True, *, softcap=None, logit_scale=1.0, num_classes=None, temperature=1.0
+    ):
+        logits = f64(logits)
+        self.classes = num_classes or logits.shape[-1]
+        self._padding = logits.shape[-1] - self.classes
+        self.kept = np.broadcast_to(kept, logits.shape[:-1])
+        x = np.where(self.kept[..., None], logits[..., : self.classes], 0)
+        self.masked = x.real == -np.inf
+        z, slope = logit_scale * np.where(self.masked, 0, x), logit_scale
+        if softcap is not None:
+            z, slope = softcap * np.tanh(z / softcap), slope / np.cosh(z / softcap) ** 2
+        self._temperature = np.where(self.kept, f64(temperature), 1)[..., None]
+        self._z, self._slope = z / self._temperature, slope / self._temperature
+
+        self.order = np.where(self.masked, -np.inf, self._z.real)
+        shift = self.order.max(-1, keepdims=True)
+        below = np.where(self.masked, 0, self._z - shift)
+        at_top = np.arange(self.classes) == self.order.argmax(-1)[..., None]
+        terms = np.where(self.masked, 0, np.exp(below))
+        log_sum = np.log1p((terms - at_top).sum(-1, keepdims=True))
+        self.p = terms / np.exp(log_sum)
+        self.log_p = np.where(self.masked, 0, below - log_sum)
+        self.lse = np.where(self.kept, (log_sum + shift)[..., 0], 0)
+        self.entropy = np.where(self.kept, -(self.p * self.log_p).sum(-1), 0)
+
+    def of_logits(self, dz):
+        """From the gradient of `z`."""
+        gradient = np.where(self.masked | ~self.kept[..., None], 0, self._slope * dz)
+        return np.pad(gradient, [(0, 0)] * (dz.ndim - 1) + [(0, self._padding)])
+
+    def of_temperature(self, dz):
+        return np.where(self.kept, -(dz * self._z / self._temperature).sum(-1), 0)
+
+
 class CrossEntropy:
-    """The loss of `logits`, whose labels are valid or ignored, with its parts and its gradient."""
+    """The loss of `logits`, with its parts and its gradient. Labels are valid, ignored or soft."""
 
     def __init__(
         self,
@@ -54,46 +92,94 @@ class CrossEntropy:
         class_weights=None,
         label_smoothing=0.0,
         z_loss=0.0,
-        softcap=None,
-        logit_scale=1.0,
-        num_classes=None,
+        mask=True,
+        **shaping,
     ):
-        logits, labels = f64(logits), np.asarray(labels, np.int64)
-        classes = num_classes or logits.shape[-1]
-        kept = labels != ignore_index
-        if np.asarray(weights).dtype == bool:
-            kept = kept & weights
-        x = np.where(kept[..., None], logits[..., :classes], 0)
-        masked = x.real == -np.inf
-        z, slope = logit_scale * np.where(masked, 0, x), logit_scale
-        if softcap is not None:
-            z, slope = softcap * np.tanh(z / softcap), slope / np.cosh(z / softcap) ** 2
-        shift = np.where(masked, -np.inf, z.real).max(-1, keepdims=True)
-        terms = np.where(masked, 0, np.exp(np.where(masked, 0, z - shift)))
-        log_sum = np.log(terms.sum(-1, keepdims=True))
-        p, surprise, lse = terms / np.exp(log_sum), log_sum + (shift - z), log_sum + shift
-
+        soft = np.ndim(labels) == np.ndim(logits)
+        kept = _kept(mask, weights) & (soft or np.asarray(labels, np.int64) != ignore_index)
+        self.softmax = softmax = Softmax(logits, kept, **shaping)
+        kept, classes, lse = softmax.kept, softmax.classes, softmax.lse[..., None]
         c = np.ones(classes) if class_weights is None else f64(class_weights)
-        labels = np.where(kept, labels, 0)[..., None]
-        onehot, c_label = np.arange(classes) == labels, c[labels]
-        target = (1 - label_smoothing) * c_label * onehot + label_smoothing / classes * c
-        weights = np.where(kept, f64(weights), 0)[..., None]
-        if reduction == "mean":
-            weights = weights / ((weights * c_label).sum() or np.inf)
+        if soft:
+            q = np.where(kept[..., None], f64(labels)[..., :classes], 0)
+        else:
+            q = np.arange(classes) == np.where(kept, np.asarray(labels, np.int64), 0)[..., None]
+        c_label = (c * q).sum(-1, keepdims=True)
+        target = (1 - label_smoothing) * c * q + label_smoothing / classes * c
+        weights = _weights(weights, kept, reduction, 1 if soft else c_label[..., 0])[..., None]
 
-        losses = (target * surprise).sum(-1, keepdims=True) + z_loss * c_label * lse**2
+        losses = -(target * softmax.log_p).sum(-1, keepdims=True) + z_loss * c_label * lse**2
         losses = (weights * losses)[..., 0]
         self.loss = losses if reduction == "none" else losses.sum()
-        self.nll = np.where(kept, (onehot * surprise).sum(-1), 0)
-        self.lse = np.where(kept, lse[..., 0], 0)
-        self.argmax = np.where(kept, np.where(masked, -np.inf, z.real).argmax(-1), -1)
+        self.nll = np.where(kept, -(q * softmax.log_p).sum(-1), 0)
+        self.lse = softmax.lse
+        self.argmax = np.where(kept, softmax.order.argmax(-1), -1)
 
-        dz = p * (target.sum(-1, keepdims=True) + 2 * z_loss * c_label * lse) - target
-        padding = np.zeros_like(logits[..., classes:])
-        self._gradient = np.concatenate([np.where(masked, 0, weights * slope * dz), padding], -1)
+        mass = target.sum(-1, keepdims=True) + 2 * z_loss * c_label * lse
+        self._gradient = softmax.of_logits(weights * (softmax.p * mass - target))
+        self.target_gradient = (
+            weights * c * (z_loss * lse**2 - (1 - label_smoothing) * softmax.log_p)
+        )
 
     def gradient(self, cotangent=1.0):
         return self._gradient * f64(cotangent)[..., None]
+
+
+def _kept(mask, weights):
+    return (np.asarray(mask) != 0) & (weights if np.asarray(weights).dtype == bool else True)
+
+
+def _weights(weights, kept, reduction, shares=1):
+    weights = np.where(kept, f64(weights), 0)
+    return weights / ((weights * shares).sum() or np.inf) if reduction == "mean" else weights
+
+
+class LogProbs:
+    """`ids` is `[..., M]`, and each is a class or -100."""
+
+    def __init__(self, logits, ids, mask=True, **shaping):
+        kept = (np.asarray(mask) != 0) & (ids != -100).any(-1)
+        self.softmax = Softmax(logits, kept, **shaping)
+        self._asked = (ids != -100) & kept[..., None]
+        self._ids = np.where(self._asked, ids, 0)
+        log_p = np.where(self.softmax.masked, -np.inf, self.softmax.log_p)
+        self.values = np.where(self._asked, np.take_along_axis(log_p, self._ids, -1), 0)
+        self.entropy, self.lse = self.softmax.entropy, self.softmax.lse
+
+    def of_z(self, d_values, d_entropy, d_lse):
+        p, d_values = self.softmax.p, np.where(self._asked, f64(d_values), 0)
+        dz = p * (f64(d_lse) - d_values.sum(-1))[..., None]
+        dz -= p * (self.softmax.log_p + self.entropy[..., None]) * f64(d_entropy)[..., None]
+        np.add.at(dz, (*np.indices(self._ids.shape)[:-1], self._ids), d_values)
+        return dz
+
+
+class Divergence:
+    """Of two `Softmax`es whose result is finite, with the gradients of their `z`."""
+
+    def __init__(self, student, teacher, beta=0.0, reduction="mean", weights=1.0):
+        s, t, log_s, log_t = student.p, teacher.p, student.log_p, teacher.log_p
+        if beta == 0:
+            terms, pulls = t * (log_t - log_s), (-t, t * (log_t - log_s))
+        elif beta == 1:
+            terms, pulls = s * (log_s - log_t), (s * (log_s - log_t), -s)
+        else:
+            log_m = np.log(np.where(student.masked & teacher.masked, 1, beta * t + (1 - beta) * s))
+            pulls = (1 - beta) * s * (log_s - log_m), beta * t * (log_t - log_m)
+            terms = sum(pulls)
+        weights = _weights(weights, student.kept, reduction)
+        losses = weights * terms.sum(-1)
+        self.loss = losses if reduction == "none" else losses.sum()
+        self.of_z = [
+            weights[..., None] * (pull - p * pull.sum(-1, keepdims=True))
+            for pull, p in zip(pulls, (s, t), strict=True)
+        ]
+
+
+def top_k(logits, k, **shaping):
+    softmax = Softmax(logits, **shaping)
+    ids = np.argsort(-softmax.order, kind="stable")[..., :k]
+    return LogProbs(logits, ids, **shaping).values, ids
 
 
 class LinearCrossEntropy(CrossEntropy):

@@ -14,7 +14,7 @@ import numpy as np
 from absl.testing import parameterized
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxlp import _cpu
+from jaxlp._core import backends
 from jaxlp.testing import assert_accurate
 from tests.allowances import ALLOWANCES
 
@@ -28,12 +28,18 @@ KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/stored", "tests/operations/ha
 def product_kernels():
     """Where there is no such kernel, XLA multiplies."""
     on_cpu = jax.default_backend() == "cpu"
-    return {"head_product"} if on_cpu and "jaxlp_head_product" in _cpu.handlers else set()
+    chosen = backends.cpu_products == "jaxlp" and "jaxlp_head_product" in backends.cpu.handlers
+    return {"head_product"} if on_cpu and chosen else set()
 
 
 def kernels_in(program):
     """The jaxlp custom calls in the text of a lowered or compiled program, without the prefix."""
     return set(re.findall(r'(?:custom_call @|custom_call_target=")jaxlp_(\w+)', program))
+
+
+def kernel_jobs(program):
+    """The same, where a kernel that also finds a derivative counts as the one that does not."""
+    return {name.partition("_with_")[0] for name in kernels_in(program)}
 
 
 def run(*command, **environment):

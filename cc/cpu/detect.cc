@@ -23,4 +23,14 @@ std::vector<Isa> SupportedIsas() {
   return supported;
 }
 
+bool HasAmx() {
+#ifdef __x86_64__
+  constexpr unsigned kAmxBf16 = 1u << 22;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxBf16);
+#else
+  return false;
+#endif
+}
+
 }  // namespace jaxlp::cpu

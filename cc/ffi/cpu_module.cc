@@ -86,6 +86,7 @@ PYBIND11_MODULE(_cpu, module) {
   }
 #endif
   module.attr("variant") = cpu::NameOf(CpuBackend::isa);
+  module.attr("has_amx") = cpu::HasAmx();
   pybind11::list supported;
   for (const cpu::Isa isa : cpu::SupportedIsas()) supported.append(cpu::NameOf(isa));
   module.attr("supported_variants") = supported;

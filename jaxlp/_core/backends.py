@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import pathlib
 import re
 from types import ModuleType
@@ -45,6 +46,19 @@ cpu = _load("jaxlp._cpu", "cpu")
 cuda = _load("jaxlp._cuda", "CUDA") if importlib.util.find_spec("jaxlp._cuda") else None
 
 
+def _choose_cpu_products() -> str:
+    """From jaxlib 0.12 on, XLA gives all three bf16 products to AMX. jaxlp has no such code."""
+    has_amx = cpu.variant == "avx512_bf16" and cpu.has_amx
+    xla_has_amx = has_amx and _release(jaxlib.version.__version__) >= [0, 12]
+    chosen = os.environ.get("JAXLP_CPU_PRODUCTS") or ("xla" if xla_has_amx else "jaxlp")
+    if chosen not in ("jaxlp", "xla"):
+        raise ImportError(f"JAXLP_CPU_PRODUCTS is {chosen!r}; it must be 'jaxlp' or 'xla'")
+    return chosen
+
+
+cpu_products = _choose_cpu_products()
+
+
 def has_code_for(architectures: str, compute_capability: str) -> bool:
     """Whether a build for these architectures, in CMake's notation, runs on a card."""
     card = int(compute_capability.replace(".", ""))
@@ -58,9 +72,9 @@ def has_code_for(architectures: str, compute_capability: str) -> bool:
 
 @functools.cache
 def build_digest() -> str:
-    """Changes with any of jaxlp's code, and with the instruction set in use."""
+    """Changes with any of jaxlp's code, and with the instruction set and products in use."""
     modules = [pathlib.Path(str(module.__file__)) for module in (cpu, cuda) if module]
-    digest = hashlib.sha256(cpu.variant.encode())
+    digest = hashlib.sha256(f"{cpu.variant} {cpu_products}".encode())
     for path in [*sorted(_PACKAGE.rglob("*.py")), *modules]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -71,6 +71,11 @@ class Body:
         raise NotImplementedError
 
     @property
+    def may_ignore(self) -> bool:
+        """Whether the caller's KEPT can be false anywhere."""
+        return True
+
+    @property
     def new_sizes(self) -> Sizes:
         """Of the axes that only results have."""
         return {}

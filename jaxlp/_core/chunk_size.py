@@ -17,6 +17,10 @@ _CPU_BYTES = 208 * 2**20
 _GPU_FEWEST = 512
 _CPU_FEWEST = 256
 _TILE = 128
+# With packed tokens, a GPU waits for the host before each chunk. That is lost in a chunk whose
+# products have this many multiplications each, and so take about a millisecond together.
+GPU_PACKING_WORK = 2**37
+GPU_TAIL_PARTS = 4
 
 
 def choose_chunk_size(
@@ -51,15 +55,32 @@ def choose_chunk_size(
     return min(size, count)
 
 
-def packing_pays(body: Body, shard: Shard, sizes: Sizes, inputs: Sequence[str]) -> bool:
+def packing_pays(body: Body, shard: Shard, sizes: Sizes, inputs: Sequence[str], size: Size) -> bool:
     """Whether to move the kept tokens together, so that the others take no chunks."""
-    if shard.platform != "cpu":  # A GPU would have to wait for the host to count them.
+    if shard.platform is None or not body.underived.may_ignore:
         return False
     if is_symbolic(*sizes.values()):
-        return True
-    # Moving a row as long as the vocabulary costs about as much as the work on it.
-    rows = [name for name in (*inputs, *body.results) if body.is_per_token(name)]
-    return all(_length(body, name, sizes) < sizes[VOCABULARY] for name in rows)
+        return shard.platform == "cpu"
+    # A token meets each element of the largest shared input, such as a head, a few times.
+    work = max((_length(body, n, sizes) for n in inputs if not body.is_per_token(n)), default=0)
+    if shard.platform == "cuda" and size * work < GPU_PACKING_WORK:
+        return False
+
+    def is_short(name: str) -> bool:
+        return not body.is_per_token(name) or _length(body, name, sizes) < sizes[VOCABULARY]
+
+    # A long row takes about as long to move as to work on. One that is only read may still pay.
+    cheap_inputs = all(is_short(n) or 64 * _length(body, n, sizes) <= work for n in inputs)
+    return cheap_inputs and all(map(is_short, body.results))
+
+
+def tail_size(shard: Shard, size: Size) -> int:
+    """The size of the smaller chunks that take the last kept tokens, or 0 for none.
+
+    A GPU's chunks are few, so a last one that is nearly empty would waste much of the time. The
+    CPU's products stop at the last kept token by themselves.
+    """
+    return size // GPU_TAIL_PARTS // _TILE * _TILE if shard.platform == "cuda" else 0
 
 
 def _length(body: Body, name: str, sizes: Sizes) -> int:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added, origin
-from jaxlp._core.chunk_size import choose_chunk_size, packing_pays
+from jaxlp._core.chunk_size import choose_chunk_size, packing_pays, tail_size
 from jaxlp._core.signature import Axes, Shard, Sizes
 from jaxlp._core.split import Split
 from jaxlp._core.types import (
@@ -46,7 +46,7 @@ def run(
     inputs = list(omit(x, [KEPT]))
     size = choose_chunk_size(body, shard, sizes, count, inputs, chunk_size)
     whole = size == count
-    packed = not whole and packing_pays(body, shard, sizes, inputs)
+    packed = not whole and packing_pays(body, shard, sizes, inputs, size)
 
     def is_final(name: str) -> bool:
         # To scatter 16-bit rows on a CPU, XLA would widen the whole array each time.
@@ -167,17 +167,25 @@ class _Plan:
         order = jnp.sort(jnp.where(x[KEPT], jnp.arange(count, dtype=jnp.int32), count))
         order = jnp.pad(order, (0, self.size), constant_values=count)
 
-        def step(index: Array, results: Arrays) -> Arrays:
-            members = jax.lax.dynamic_slice_in_dim(order, index * self.size, self.size)
-            inputs = {n: _rows(array, members) for n, array in pick(x, self.per_token).items()}
-            found = self._step(x | inputs, omit(results, self.per_token))
-            return found | {
-                name: results[name].at[members].set(rows, mode="drop")
-                for name, rows in pick(found, self.per_token).items()
-            }
+        def loop(size: Size, begin: Array | int, end: Array, results: Arrays) -> Arrays:
+            def step(index: Array, results: Arrays) -> Arrays:
+                members = jax.lax.dynamic_slice_in_dim(order, begin + index * size, size)
+                inputs = {n: _rows(array, members) for n, array in pick(x, self.per_token).items()}
+                found = self._step(x | inputs, omit(results, self.per_token))
+                return found | {
+                    name: results[name].at[members].set(rows, mode="drop")
+                    for name, rows in pick(found, self.per_token).items()
+                }
 
-        chunks = -(-x[KEPT].sum(dtype=jnp.int32) // self.size)
-        return jax.lax.fori_loop(0, chunks, step, start)
+            return jax.lax.fori_loop(0, -((begin - end) // size), step, results)
+
+        kept = x[KEPT].sum(dtype=jnp.int32)
+        tail = tail_size(self.chunk.shard, self.size)
+        if not tail:
+            return loop(self.size, 0, kept, start)
+        left_over = kept % self.size
+        in_whole_chunks = jnp.where(left_over > self.size - tail, kept, kept - left_over)
+        return loop(tail, in_whole_chunks, kept, loop(self.size, 0, in_whole_chunks, start))
 
     def _step(self, x: Arrays, totals: Arrays) -> Arrays:
         results = self.body.step(self.chunk, x, totals)

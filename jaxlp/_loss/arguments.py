@@ -75,6 +75,7 @@ def check_loss(
     ignore_index = arguments.optional_integer("ignore_index", ignore_index)
     if _are_soft(labels, source):
         given["targets"] = _targets(labels, source)
+        ignore_index = None
     else:
         labels, ignore_index = arguments.indices("labels", labels, ignore_index)
         if labels.shape != source.tokens:
@@ -118,8 +119,8 @@ def check_log_probs(
                 f"ids must have the tokens' shape {source.tokens}, or one more axis; "
                 f"got {ids.shape}"
             )
-        given["ids"] = _like_the_tokens(ids, source)
-    return Tokens(source, given, ignore_index)
+        return Tokens(source, given | {"ids": _like_the_tokens(ids, source)}, ignore_index)
+    return Tokens(source, given)
 
 
 def check_divergence(

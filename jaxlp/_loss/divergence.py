@@ -79,7 +79,8 @@ def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> A
     if source.projection is None and other.projection is not None:  # The loop wants a head first.
         source, other, beta = other, source, 1 - beta
     source, other = _equally_wide(source, other)
-    rows, other_rows = (RowOptions(side.classes, side.shaping) for side in (source, other))
+    rows = RowOptions(source.classes, source.shaping, may_skip=tokens.may_skip)
+    other_rows = RowOptions(other.classes, other.shaping)
     x = {"labels": tokens.labels, **tokens.row_scale()}
     x = OTHER.joined(x, head_operands(other) if other.projection else {"logits": own_logits(other)})
     weights = tokens.weights(reduction)

@@ -11,6 +11,7 @@ from jaxlp._core.body import Chunk, added
 from jaxlp._core.kernel import Buffer, call
 from jaxlp._core.types import BF16, F32, Arrays, pick
 from jaxlp._loss import kernels
+from jaxlp._loss.product_kernel import has_product_kernel
 from jaxlp._loss.shards import own_operands
 from jaxlp._loss.types import LABEL_SUMS, Projection, RowOptions
 
@@ -19,7 +20,7 @@ _BACKWARD = "jaxlp_linear_backward"
 
 
 def applies(chunk: Chunk, projection: Projection) -> bool:
-    if not chunk.shard.has_kernel(_FORWARD, portable=False):
+    if not (has_product_kernel(chunk.shard) and chunk.shard.has_kernel(_FORWARD, portable=False)):
         return False
     depth = chunk.shard.sizes["depth"]
     whole_pairs = projection.dtype == BF16 and depth > 0 and depth % 2 == 0

@@ -49,6 +49,10 @@ class HeadBody(Body):
             "class_weights": ("all_classes",),
         }
 
+    @property
+    def may_ignore(self) -> bool:
+        return self.rows.may_skip
+
     def rows_in(self, chunk: Chunk) -> RowOptions:
         dtype = self.projection.gradient_dtype
         return dataclasses.replace(self.rows, classes=chunk.vocabulary, gradient_dtype=dtype)

@@ -6,10 +6,13 @@ from jax import Array
 
 from jaxlp._core import backends
 from jaxlp._core.body import TOKENS, VOCABULARY
-from jaxlp._core.kernel import Buffer, Kernel, call
+from jaxlp._core.kernel import Buffer, call
+from jaxlp._core.signature import Shard
 from jaxlp._core.split import Split
 from jaxlp._core.types import BF16, F32, Arrays, Size, sum_dtype
 from jaxlp._loss.types import Projection
+
+_TARGET = "jaxlp_head_product"
 
 
 def _product(
@@ -26,7 +29,7 @@ def _product(
         x = x | {"head": x["head"].astype(BF16)}
     shape = tuple(sizes[axis] for axis in projection.axes[result])
     found = call(
-        product.target,
+        _TARGET,
         operands={
             "left": x[left],
             "right": x[right],
@@ -77,4 +80,12 @@ def _plain_product(
     return found.astype(dtype)
 
 
-product = Kernel("jaxlp_head_product", _product, _plain_product, portable=False)
+def has_product_kernel(shard: Shard) -> bool:
+    return backends.cpu_products == "jaxlp" and shard.has_kernel(_TARGET, portable=False)
+
+
+def product(
+    shard: Shard, result: str, x: Arrays, projection: Projection, classes: Split, dtype: np.dtype
+) -> Array:
+    multiply = _product if has_product_kernel(shard) else _plain_product
+    return multiply(result, x, projection, classes, dtype)

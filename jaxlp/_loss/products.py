@@ -20,7 +20,7 @@ from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.split import Split
 from jaxlp._core.types import BF16, F16, F32, Arrays, Types, is_symbolic, omit, pick, sum_dtype
-from jaxlp._loss.product_kernel import product
+from jaxlp._loss.product_kernel import has_product_kernel, product
 from jaxlp._loss.types import Projection
 
 
@@ -90,7 +90,7 @@ class Products:
     def prepare(self, name: str, array: Array) -> Array:
         """An input, or a derivative of one, as the products take it. See `Body.prepare`."""
         source = origin(name).replace("targets", "logits")
-        by_xla = not product.runs_on(self.chunk.shard)
+        by_xla = not has_product_kernel(self.chunk.shard)
         dtype = self.projection.dtype
         if source in ("hidden", "head") and (by_xla or dtype == F16):
             # See `Product` for the derivatives that fp16 cannot take.
@@ -165,7 +165,7 @@ class Products:
 def copies_held(shard: Shard, derivatives: Sequence[Derivative]) -> int:
     """For `Body.floats_held`. On the way back, XLA holds rows like `hidden` beside its products."""
     any_gradient = any(isinstance(derivative, Vjp) for derivative in derivatives)
-    return 2 * shard.sizes["depth"] if any_gradient and not product.runs_on(shard) else 0
+    return 2 * shard.sizes["depth"] if any_gradient and not has_product_kernel(shard) else 0
 
 
 def fp16_unit(bound: Array) -> Array:

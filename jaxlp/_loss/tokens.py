@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlp._core.arguments import Constant
 from jaxlp._core.arithmetic import mean_of
-from jaxlp._core.types import Arrays, resharded, rows_at, spec_of, varying_axes, varying_over
+from jaxlp._core.types import Arrays, pick, resharded, rows_at, spec_of, varying_axes, varying_over
 from jaxlp._loss.logits import Source
 from jaxlp._loss.types import NO_LABEL, RowOptions, Shaping
 
@@ -50,10 +50,18 @@ class Tokens:
             labels = self._marked(self.array("labels"))
         if "ids" in self.given and self.picks.shape[-1] != 0:
             labels = jnp.where((self.picks == self.skip_label).all(-1), self.skip_label, labels)
-        for name in ("mask", "weights"):
-            if name in self.given and (name == "mask" or self.array(name).dtype == bool):
-                labels = jnp.where(self.each(name).astype(bool), labels, self.skip_label)
+        for name in self._masks:
+            labels = jnp.where(self.each(name).astype(bool), labels, self.skip_label)
         return self.source.classes.agreed(labels, NO_LABEL)
+
+    @property
+    def _masks(self) -> list[str]:
+        bool_weights = "weights" in self.given and self.array("weights").dtype == bool
+        return [*pick(self.given, ["mask", "weights"] if bool_weights else ["mask"])]
+
+    @property
+    def may_skip(self) -> bool:
+        return self.ignore_index is not None or bool(self._masks)
 
     @property
     def picks(self) -> Array:
@@ -124,6 +132,7 @@ class Tokens:
             smoothing="label_smoothing" in self.given,
             around_top=around_top,
             skip_label=self.skip_label,
+            may_skip=self.may_skip,
         )
 
     def row_operands(self) -> Arrays:

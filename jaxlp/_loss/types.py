@@ -44,6 +44,7 @@ class RowOptions:
       around_top: the sums leave out the largest logit instead of the label's. Only then are there
         `argmax`, `moment`, `picks` and `targets`.
       skip_label: a negative label whose rows are ignored.
+      may_skip: whether the caller can have given that label to a row.
       gradient_dtype: what the gradient of f32 logits is rounded to, if not to f32.
     """
 
@@ -52,6 +53,7 @@ class RowOptions:
     smoothing: bool = False
     around_top: bool = False
     skip_label: int = -1
+    may_skip: bool = True
     gradient_dtype: np.dtype | None = None
 
     @property

@@ -84,10 +84,10 @@ class LinearCrossEntropyTest(LinearTestCase):
         if api is not jaxlp or labels.size == 0:
             self.assertEmpty(kernels)
         else:
-            self.assertContainsSubset(
-                {"softmax_with_tangent", *support.product_kernels()}, kernels
+            self.assertContainsSubset({"softmax_with_tangent", *support.product_kernels()}, kernels)
+            self.assertTrue(
+                kernels & {"softmax_gradient", "softmax_with_gradient", "linear_backward"}
             )
-            self.assertTrue(kernels & {"softmax_gradient", "softmax_with_gradient", "linear_backward"})
         if fused is not None:
             self.assertEqual("linear_backward" in kernels, fused and FUSED)
         value, aux, d_value, actual = lowered.compile()(point, tangents, cotangent, labels)

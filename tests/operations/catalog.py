@@ -110,6 +110,86 @@ def _bags(ragged, mode):
     )
 
 
+def _side(x, prefix="", **options):
+    """A `Logits`, and the same in NumPy."""
+    if prefix + "head" not in x:
+        return jaxlp.Logits(x[prefix + "logits"], **options), lambda: x[prefix + "logits"]
+    hidden, head = x[prefix + "hidden"], x[prefix + "head"]
+    logits = jaxlp.Logits(hidden, head, chunk_size=2, **options)
+    return logits, lambda: oracle.f64(hidden) @ oracle.f64(head).T
+
+
+def _soft_targets(api, x):
+    logits, exact = _side(x, softcap=3.0)
+    options = {"label_smoothing": x.get("smoothing", 0.1), "z_loss": 0.01, "mask": x["mask"]}
+    if api:
+        return api.cross_entropy(logits, x["targets"], **options)
+    return oracle.CrossEntropy(exact(), x["targets"], softcap=3.0, **options).loss
+
+
+def _log_probs(api, x):
+    logits, exact = _side(x, logit_scale=0.8)
+    if api:
+        found = api.log_probs(logits, x["ids"], temperature=x["temperature"])
+    else:
+        found = oracle.LogProbs(exact(), x["ids"], temperature=x["temperature"], logit_scale=0.8)
+    return (found.entropy + found.lse / 4)[:, None] - found.values / 2
+
+
+def _divergence(api, x):
+    student, exact = _side(x, softcap=3.0)
+    teacher, other_exact = _side(x, "other_", num_classes=3)
+    temperature = x.get("temperature", 1.0)
+    if api:
+        return api.divergence(student, teacher, beta=0.3, temperature=temperature)
+    student = oracle.Softmax(exact(), softcap=3.0, temperature=temperature)
+    teacher = oracle.Softmax(other_exact(), num_classes=3, temperature=temperature)
+    return oracle.Divergence(student, teacher, beta=0.3).loss
+
+
+def _top_k(api, x):
+    logits, exact = _side(x)
+    values, _ = api.top_k(logits, 2) if api else oracle.top_k(exact(), 2)
+    return -values
+
+
+def _of_logits(function, kernels, *names, constant=()):
+    """`function` takes the API, or None for the oracle, and the arguments with these names."""
+
+    def draw(case):
+        x = {name: case.normal(shape) for name, (shape, _) in _LOGITS_SHAPES.items()}
+        x |= {name: _positive(case, x[name].shape) for name in ("targets", "temperature")}
+        x |= {"smoothing": x["temperature"][0] / 4, "mask": case.rng.permutation([0, 1, 1])}
+        x["ids"] = case.integers((3, 2), 3)
+        x["ids"][case.rng.integers(3)] = -100
+        return {name: np.asarray(x[name]) for name in (*names, *constant)}
+
+    return Operation(
+        lambda api, **x: function(api, x),
+        lambda **x: function(None, x),
+        draw,
+        names,
+        kernels | (support.product_kernels() if "head" in names else set()),
+        {name: symbolic for name, (_, symbolic) in _LOGITS_SHAPES.items()},
+    )
+
+
+_LOGITS_SHAPES = {
+    "logits": ((3, 3), "n, 3"),
+    "hidden": ((3, 2), "n, d"),
+    "head": ((3, 2), "3, d"),
+    "other_logits": ((3, 4), "n, 4"),
+    "other_hidden": ((3, 1), "n, e"),
+    "other_head": ((4, 1), "4, e"),
+    "targets": ((3, 3), "n, 3"),
+    "ids": ((3, 2), "n, m"),
+    "temperature": (3, "n"),
+    "mask": (3, "n"),
+    "smoothing": ((), ""),
+}
+_HEAD = ("hidden", "head")
+
+
 def _taken(api, table, ids):
     _, values, local_ids = api.take_rows(table, ids, padding_idx=-1)
     return api.embedding(values, local_ids, padding_idx=-1)
@@ -138,6 +218,20 @@ OPERATIONS = {
     "linear_loss": _linear(7, 2, 5, "mean"),
     "linear_loss_of_few_tokens": _linear(3, 4, 3, "sum"),
     "linear_loss_per_token": _linear(5, 2, 3, "none"),
+    "soft_targets": _of_logits(
+        _soft_targets, {"softmax"}, "logits", "targets", "smoothing", constant=["mask"]
+    ),
+    "head_soft_targets": _of_logits(
+        _soft_targets, {"softmax"}, *_HEAD, "targets", constant=["mask"]
+    ),
+    "log_probs": _of_logits(_log_probs, {"softmax"}, "logits", "temperature", constant=["ids"]),
+    "head_log_probs": _of_logits(_log_probs, {"softmax"}, *_HEAD, "temperature", constant=["ids"]),
+    "divergence": _of_logits(_divergence, {"divergence"}, "logits", "other_logits", "temperature"),
+    "head_divergence": _of_logits(
+        _divergence, {"divergence"}, *_HEAD, "other_hidden", "other_head"
+    ),
+    "top_k": _of_logits(_top_k, {"top_k"}, "logits"),
+    "head_top_k": _of_logits(_top_k, {"top_k"}, *_HEAD),
     "embedding": Operation(
         lambda api, **x: api.embedding(**x, **LOOKUP),
         lambda table, ids: oracle.Bags(table, ids, [(i, i + 1) for i in range(7)], **LOOKUP).pooled,

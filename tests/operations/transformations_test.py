@@ -68,7 +68,7 @@ class DifferentiationTest(support.TestCase):
 
     def run_on_kernels(self, operation, function, *arguments):
         lowered = jax.jit(function).lower(*arguments)
-        self.assertContainsSubset(operation.kernels, support.kernels_in(lowered.as_text()))
+        self.assertContainsSubset(operation.kernels, support.kernel_jobs(lowered.as_text()))
         return lowered.compile()(*arguments)
 
     @for_each_operation()
@@ -144,7 +144,7 @@ class DifferentiationTest(support.TestCase):
         )
         exported = export(types)
         kernels = operation.kernels - support.product_kernels()
-        self.assertContainsSubset(kernels, support.kernels_in(exported.mlir_module()))
+        self.assertContainsSubset(kernels, support.kernel_jobs(exported.mlir_module()))
         self.assertNotIn("head_product", support.kernels_in(exported.mlir_module()))
         self.assert_close(exported.call(problem.arguments), gradient, allowance=operation.allowance)
 

@@ -8,4 +8,6 @@ namespace jaxlp::cpu {
 
 std::vector<Isa> SupportedIsas() { return {Isa::kBaseline, Isa::kAvx512, Isa::kAvx512Bf16}; }
 
+bool HasAmx() { return false; }
+
 }  // namespace jaxlp::cpu
