@@ -3,6 +3,9 @@
 ALLOWANCES = {
     # Sums of terms of both signs, each with an f32 kernel's error, in which the terms cancel.
     "f32 higher derivative": 512,
+    # The gradient of an entropy or a divergence is a probability times a difference, which passes
+    # through 0 somewhere in each row. There a probable class has the error of its two terms.
+    "f32 gradient that changes sign": 512,
     # In the head's gradient the labels' terms are hundreds of times the median element, and in a
     # Hessian product they cancel down to it.
     "f32 head of many classes": 4096,

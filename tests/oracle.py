@@ -112,7 +112,7 @@ class CrossEntropy:
         losses = (weights * losses)[..., 0]
         self.loss = losses if reduction == "none" else losses.sum()
         self.nll = np.where(kept, -(q * softmax.log_p).sum(-1), 0)
-        self.lse = softmax.lse
+        self.lse, self.entropy = softmax.lse, softmax.entropy
         self.argmax = np.where(kept, softmax.order.argmax(-1), -1)
 
         mass = target.sum(-1, keepdims=True) + 2 * z_loss * c_label * lse

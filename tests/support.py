@@ -124,6 +124,13 @@ class TestCase(parameterized.TestCase):
         roundings = None if allowance is None else ALLOWANCES[allowance]
         assert_accurate(actual, np.asarray(expected, np.float64), roundings=roundings)
 
+    def assert_product(self, actual, expected, dtype):
+        """Products in `dtype` bound the accuracy, whatever type holds the result."""
+        if dtype == F32:
+            return self.assert_close(actual, expected)
+        allowance = "products of a rounded gradient"
+        self.assert_close(actual.astype(dtype), expected, allowance=allowance)
+
     def assert_same(self, actual, expected):
         """Exactly the same values, with NaN equal to NaN."""
         actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))

@@ -1,10 +1,12 @@
 """Small pieces of `jax.numpy` that hold at both ends of the floating-point range."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxlp._core.types import F64, Shape
 
@@ -46,12 +48,24 @@ def scaled(scale: Array | None, x: Array) -> Array:
     """`scale * x` for a positive scale, whose derivative takes nothing from an infinite `x`."""
     if scale is None:
         return x
-    scale = jnp.expand_dims(scale, range(scale.ndim, x.ndim))
-    infinite = jnp.isinf(x)
-    finite_part = scale * jnp.where(infinite, 0, x)
-    return jnp.where(infinite, jax.lax.stop_gradient(scale) * x, finite_part)
+    return _scaled(jnp.expand_dims(scale, range(scale.ndim, x.ndim)), x)
 
 
+@jax.custom_jvp
+def _scaled(scale: Array, x: Array) -> Array:
+    return scale * x
+
+
+@functools.partial(_scaled.defjvp, symbolic_zeros=True)
+def _scaled_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (scale, x), (d_scale, dx) = primals, tangents
+    terms = [] if isinstance(dx, SymbolicZero) else [scale * dx]
+    if not isinstance(d_scale, SymbolicZero):
+        terms.append(d_scale * jnp.where(jnp.isinf(x), 0, x))
+    return _scaled(scale, x), sum(terms[1:], terms[0])
+
+
+@jax.custom_jvp
 def exp_excess(x: Array) -> Array:
     """`exp(x) - 1 - x` for `abs(x) < 1 / 2`, with all its digits."""
     terms = 16 if x.dtype == F64 else 9
@@ -59,3 +73,6 @@ def exp_excess(x: Array) -> Array:
     for power in range(terms, 1, -1):
         series = series * x + 1 / math.factorial(power)
     return series * x * x
+
+
+exp_excess.defjvps(lambda tangent, _, x: jnp.expm1(x) * tangent)

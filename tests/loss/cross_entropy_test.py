@@ -20,13 +20,16 @@ class CrossEntropyTest(support.TestCase):
         cotangent = self.normal(np.shape(exact.loss), mean=2)
 
         def derivatives(logits, labels, tangent, cotangent):
-            loss = functools.partial(api.cross_entropy, labels=labels, return_aux=True, **options)
-            value, d_value, aux = jax.jvp(loss, (logits,), (tangent,), has_aux=True)
-            return value, aux, d_value, *jax.vjp(loss, logits, has_aux=True)[1](cotangent)
+            loss = functools.partial(api.cross_entropy, labels=labels, **options)
+            value, d_value = jax.jvp(loss, (logits,), (tangent,))
+            (gradient,) = jax.vjp(loss, logits)[1](cotangent)
+            return value, d_value, gradient, *loss(logits, return_aux=True)
 
-        value, aux, d_value, gradient = self.run_kernels(
+        value, d_value, gradient, value_beside_aux, aux = self.run_kernels(
             KERNELS if api is jaxlp else (), derivatives, logits, labels, tangent, cotangent
         )
+        self.assert_close(value_beside_aux, exact.loss, dtype=F32)
+        self.assert_close(aux.entropy, exact.entropy, dtype=F32)
         self.assert_close(value, exact.loss, dtype=F32)
         self.assert_close(aux.nll, exact.nll, dtype=F32)
         self.assert_close(aux.lse, exact.lse, dtype=F32)
@@ -143,7 +146,7 @@ class CrossEntropyTest(support.TestCase):
         )
         self.assert_close(actual, exact)
 
-    @parameterized.parameters("nll", "lse")
+    @parameterized.parameters("nll", "lse", "entropy")
     def test_aux_is_differentiable(self, field):
         logits, labels = self.problem((5, 11), F32)
         labels[0] = -100

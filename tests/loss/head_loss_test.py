@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jaxlp._core.arguments import vocabulary
+import jaxlp
 from jaxlp._core.body import TOKENS
-from jaxlp._loss.arguments import check_head
-from jaxlp._loss.formula import log_softmax_terms
 from jaxlp._loss.head import HeadLoss
+from jaxlp._loss.logits import Source
 from jaxlp._loss.over_head import over_head
 from jaxlp._loss.types import RowOptions
 from tests import oracle, support
@@ -28,16 +27,14 @@ class Scaled(HeadLoss):
     def axes(self):
         return {**super().axes, "each": (TOKENS,), "all": ()}
 
-    def formula(self, statistics, labels, x):
-        nll, _ = log_softmax_terms(statistics, labels)
-        return {"loss": nll * x["each"] * x["all"]}
+    def formula(self, distribution, x):
+        return {"loss": distribution.nll() * x["each"] * x["all"]}
 
 
 def scaled_loss(x, labels, chunk_size=None):
-    _, projection = check_head(x["hidden"], x["head"], bias=None, layout="vd")
-    loss = Scaled(projection, RowOptions(vocabulary(None, len(x["head"]))))
-    inputs = x | {"labels": labels, "kept": labels >= 0}
-    return over_head(loss, inputs, chunk_size, weights=jnp.ones(len(labels)))["total"]
+    source = Source.of(jaxlp.Logits(x["hidden"], x["head"], chunk_size=chunk_size))
+    loss = Scaled(source.projection, RowOptions(source.classes, skip_label=-100))
+    return over_head(loss, source, x | {"labels": labels}, weights=jnp.ones(len(labels)))["total"]
 
 
 class HeadLossTest(support.TestCase):

@@ -1,7 +1,5 @@
 """The linear loss, its tangent and its gradients against float64."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,14 +25,6 @@ class LinearTestCase(support.TestCase):
         head = self.normal((width, depth), head_dtype or dtype, scale=depth**-0.5)
         return hidden, head, self.normal(width, head_dtype or dtype), self.integers(tokens, width)
 
-    def assert_gradient(self, actual, expected, dtype):
-        """Products in `dtype` bound the accuracy, whatever type holds the result."""
-        if dtype == F32:
-            return self.assert_close(actual, expected)
-        self.assert_close(
-            actual.astype(dtype), expected, allowance="products of a rounded gradient"
-        )
-
 
 class LinearCrossEntropyTest(LinearTestCase):
     def check(
@@ -47,6 +37,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         layout="vd",
         chunk_size=None,
         fused=None,
+        return_aux=False,
         **options,
     ):
         exact, dtype = (
@@ -67,15 +58,11 @@ class LinearCrossEntropyTest(LinearTestCase):
                 array[options.get("num_classes", len(head)) :] = np.nan
 
         def derivatives(point, tangents, cotangent, labels):
-            loss = functools.partial(
-                linear_loss,
-                labels=labels,
-                api=api,
-                layout=layout,
-                chunk_size=chunk_size,
-                return_aux=True,
-                **options,
-            )
+            def loss(*point):
+                how = {"api": api, "layout": layout, "chunk_size": chunk_size}
+                found = linear_loss(*point, labels, return_aux=return_aux, **how, **options)
+                return found if return_aux else (found, None)
+
             value, d_value, aux = jax.jvp(loss, point, tangents, has_aux=True)
             return value, aux, d_value, jax.vjp(loss, *point, has_aux=True)[1](cotangent)
 
@@ -92,18 +79,21 @@ class LinearCrossEntropyTest(LinearTestCase):
             self.assertEqual("linear_backward" in kernels, fused and FUSED)
         value, aux, d_value, actual = lowered.compile()(point, tangents, cotangent, labels)
         self.assert_close(value, exact.loss, dtype=F32)
-        self.assert_close(aux.lse, exact.lse)
-        self.assert_same(aux.argmax, exact.argmax)
-        self.assert_gradient(d_value, along.sum(-1 if np.ndim(exact.loss) else None), dtype)
+        if return_aux:
+            self.assert_close(aux.lse, exact.lse)
+            self.assert_close(aux.entropy, exact.entropy)
+            self.assert_same(aux.argmax, exact.argmax)
+        self.assert_product(d_value, along.sum(-1 if np.ndim(exact.loss) else None), dtype)
         for primal, found, expected in zip(point, actual, gradients, strict=True):
             self.assertEqual(found.dtype, primal.dtype)
-            self.assert_gradient(found, expected, dtype)
+            self.assert_product(found, expected, dtype)
 
     @parameterized.product(
         dtypes=[(BF16, BF16), (BF16, F32), (F16, F32), (F32, BF16)], layout=["vd", "dv"]
     )
     def test_dtypes_and_layouts(self, dtypes, layout):
-        self.check(*self.problem((3, 45), 40, 203, *dtypes), layout=layout, chunk_size=48)
+        problem = self.problem((3, 45), 40, 203, *dtypes)
+        self.check(*problem, layout=layout, chunk_size=48, return_aux=layout == "dv")
 
     @parameterized.product(
         dtypes=[(BF16, BF16), (BF16, F32), (F16, F32)], sizes=[(20, 40, 203), (300, 40, 10)]
@@ -112,7 +102,8 @@ class LinearCrossEntropyTest(LinearTestCase):
         tokens, depth, width = sizes
         *point, labels = self.problem((tokens,), depth, width, *dtypes)
         labels[::3] = -100
-        self.check(*point, labels, chunk_size=8 if dtypes[0] == dtypes[1] else None)
+        chunk_size = 8 if dtypes[0] == dtypes[1] else None
+        self.check(*point, labels, chunk_size=chunk_size, return_aux=tokens == 20)
 
     @parameterized.parameters(BF16, F32)
     def test_few_classes_in_chunks_that_overlap(self, dtype):
@@ -123,7 +114,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         self.assertIn("stablehlo.while", exported.mlir_module())
         _, *exact = oracle.LinearCrossEntropy(*point, labels).gradients()
         for found, expected in zip(exported.call(*point), exact, strict=True):
-            self.assert_gradient(found, expected, dtype)
+            self.assert_product(found, expected, dtype)
 
     @parameterized.product(
         sizes=[
@@ -163,6 +154,7 @@ class LinearCrossEntropyTest(LinearTestCase):
             chunk_size=rng.choice([None, 1, 7]),
             reduction=["none", "sum", "mean"][seed % 3],
             num_classes=classes,
+            return_aux=seed % 5 in (1, 2),
             **{name: value for name, value in choices.items() if rng.random() < 0.5},
         )
 
@@ -204,7 +196,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         exact = oracle.LinearCrossEntropy(hidden, head, bias, labels, **options).gradients(65536.0)[
             1
         ]
-        self.assert_gradient(64 * jax.grad(scaled)(head), 64 * exact, F16)
+        self.assert_product(64 * jax.grad(scaled)(head), 64 * exact, F16)
 
     @parameterized.parameters("sum", "none")
     def test_fp16_keeps_the_gradient_of_a_confident_token(self, reduction):
@@ -213,7 +205,7 @@ class LinearCrossEntropyTest(LinearTestCase):
             return (-nll - jnp.log(-jnp.expm1(-nll))).sum()
 
         gradient = jax.grad(log_odds)(np.array([[28], [0]], F16))
-        self.assert_gradient(gradient, [[1], [-1]], F16)
+        self.assert_product(gradient, [[1], [-1]], F16)
 
     @parameterized.product(reduction=["sum", "none"], tokens=[2, 64])
     def test_fp16_keeps_it_beside_a_token_that_is_not_confident(self, reduction, tokens):
@@ -228,7 +220,7 @@ class LinearCrossEntropyTest(LinearTestCase):
 
         miss = 2**24 * (tokens // 2) / (np.exp(28) + 50256)
         gradient = jax.grad(scaled)(head)[1:3, 0]
-        self.assert_gradient(gradient, [miss, miss], F16)
+        self.assert_product(gradient, [miss, miss], F16)
 
     @parameterized.parameters(2, 40)
     def test_fp16_takes_tangents_below_its_range(self, tokens):
@@ -251,7 +243,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         exact = oracle.directional(
             lambda x: oracle.LinearCrossEntropy(wide, x, bias, labels).gradients()[1], head, tangent
         )
-        self.assert_gradient(product.ravel(), exact.ravel(), dtype)
+        self.assert_product(product.ravel(), exact.ravel(), dtype)
 
     def test_hessian_product_at_a_tie(self):
         step = jax.value_and_grad(lambda x: jaxlp.linear_cross_entropy(x, np.eye(2, dtype=BF16), 0))

@@ -20,6 +20,9 @@ SOUND = {
     "add_rows": {"table": MATRIX, "rows": [0, 1, 1], "updates": MATRIX},
     "cross_entropy": {"logits": MATRIX, "labels": [0, 1, 2]},
     "linear_cross_entropy": {"hidden": MATRIX, "head": MATRIX, "labels": [0, 1, 2]},
+    "log_probs": {"logits": MATRIX, "ids": [0, 1, 2]},
+    "divergence": {"student": MATRIX, "teacher": MATRIX},
+    "top_k": {"logits": MATRIX, "k": 2},
 }
 NOT_A_MATRIX = [
     MATRIX[0],
@@ -31,15 +34,22 @@ NOT_A_MATRIX = [
 ]
 NOT_INTEGERS = [[0.0, 1.0, 2.0], [True, False, True], None, [[0], [1, 2]], [2**70, 0, 0]]
 NOT_NUMBERS = ["1", NAN, np.inf, True, np.ones(2), 1e39]
+NOT_LOGITS = [1.0, MATRIX[:, :0], MATRIX.astype(int), MATRIX.astype(complex)]
 MISTAKES = {
     "table": NOT_A_MATRIX,
     "head": [*NOT_A_MATRIX, MATRIX[:0]],
-    "logits": [1.0, MATRIX[:, :0], MATRIX.astype(int), MATRIX.astype(complex)],
+    "logits": NOT_LOGITS,
+    "student": NOT_LOGITS,
+    "teacher": [*NOT_LOGITS, MATRIX[:2], MATRIX[:, :3]],
+    "k": [0, 5, 2.0, None],
+    "beta": [*NOT_NUMBERS, -0.1, 1.1],
+    "temperature": [*NOT_NUMBERS, 0, -1, None],
+    "mask": [np.ones(5), np.ones((3, 3)), "x"],
     "hidden": [1.0, MATRIX.T, MATRIX.astype(int)],
     "updates": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(int)],
     "ids": NOT_INTEGERS,
     "rows": NOT_INTEGERS,
-    "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]]],
+    "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]], MATRIX[:, :3]],
     "offsets": [[], 0, [[0, 1]], [0.0, 1.0]],
     "dtype": [np.int32, "no such type"],
     "padding_idx": [1.0, True, [0]],
@@ -71,6 +81,8 @@ class ArgumentsTest(support.TestCase):
         jax.eval_shape(lambda: function(**SOUND[name]))
         for argument in inspect.signature(function).parameters:
             for value in MISTAKES[argument]:
+                if value is None and (name, argument) == ("log_probs", "ids"):
+                    continue
                 with self.assertRaisesRegex(
                     (TypeError, ValueError), f"^{argument} ", msg=f"{argument}={value!r}"
                 ):
@@ -96,6 +108,16 @@ class ArgumentsTest(support.TestCase):
         self.assert_close(loss, exact.loss)
         rows = jaxlp.embedding(MATRIX, [0, 7], padding_idx=jnp.array(7), max_norm=jnp.array(99.0))
         self.assert_same(rows, [MATRIX[0], np.zeros(4)])
+
+    def test_logits_refuse_what_has_no_meaning(self):
+        logits, labels = jaxlp.Logits(MATRIX), [0, 1, 2]
+        for option in ({"softcap": 2.0}, {"logit_scale": 2.0}, {"num_classes": 2}):
+            with self.assertRaisesRegex(ValueError, "not beside it"):
+                jaxlp.cross_entropy(logits, labels, **option)
+        with self.assertRaisesRegex(ValueError, "^bias needs a head"):
+            jaxlp.log_probs(jaxlp.Logits(MATRIX, bias=MATRIX[0]))
+        with self.assertRaisesRegex(ValueError, "^ids must have the tokens' shape"):
+            jaxlp.log_probs(logits, [0, 1])
 
     def test_cap_that_overflows_is_refused(self):
         with self.assertRaisesRegex(ValueError, "^softcap "):

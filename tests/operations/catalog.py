@@ -303,7 +303,63 @@ def linear_job(tokens, depth, classes, head_dtype=BF16, more=None, **options):
     )
 
 
+def _sides(x):
+    other = {name.removeprefix("other_"): x[name] for name in x if name.startswith("other_")}
+    return [[side[n] for n in ("logits", *_HEAD) if n in side] for side in (x, other)]
+
+
+def _plain_log_softmax(arrays):
+    logits = arrays[0] if len(arrays) == 1 else arrays[0] @ arrays[1].T
+    return jax.nn.log_softmax(logits.astype(F32))
+
+
+def _log_probs_and_entropy(ids, **x):
+    found = jaxlp.log_probs(jaxlp.Logits(*_sides(x)[0]), ids)
+    return found.values + found.entropy
+
+
+def _plain_log_probs_and_entropy(ids, **x):
+    log_p = _plain_log_softmax(_sides(x)[0])
+    return jnp.take_along_axis(log_p, ids[:, None], -1)[:, 0] - (jnp.exp(log_p) * log_p).sum(-1)
+
+
+def _plain_jsd(**x):
+    log_s, log_t = map(_plain_log_softmax, _sides(x))
+    log_m = jnp.logaddexp(log_s, log_t) - jnp.log(2)
+    return sum((jnp.exp(log) * (log - log_m)).sum(-1).mean() for log in (log_s, log_t)) / 2
+
+
+def logits_job(function, tokens, classes, depth=None, k=100):
+    """From a head, if it has a depth."""
+    shapes = {"logits": (tokens, classes)}
+    if depth:
+        shapes = {"hidden": (tokens, depth), "head": (classes, depth)}
+    ours, plain, more = {
+        "log_probs": (_log_probs_and_entropy, _plain_log_probs_and_entropy, {"ids": (tokens,)}),
+        "soft_targets": (
+            lambda targets, **x: jaxlp.cross_entropy(jaxlp.Logits(*_sides(x)[0]), targets),
+            lambda targets, **x: -(targets * _plain_log_softmax(_sides(x)[0])).sum(-1).mean(),
+            {"targets": (tokens, classes)},
+        ),
+        "divergence": (
+            lambda **x: jaxlp.divergence(*(jaxlp.Logits(*side) for side in _sides(x)), beta=0.5),
+            _plain_jsd,
+            {f"other_{name}": shape for name, shape in shapes.items()},
+        ),
+        "top_k": (
+            lambda **x: jaxlp.top_k(jaxlp.Logits(*_sides(x)[0]), k)[0],
+            lambda **x: jax.lax.top_k(_plain_log_softmax(_sides(x)[0]), k)[0],
+            {},
+        ),
+    }[function]
+    return Job(ours, plain, _types(**shapes, **more), tuple(shapes))
+
+
+_OF_LOGITS = ("log_probs", "soft_targets", "divergence", "top_k")
+
 JOBS = {
+    **{name: logits_job(name, 512, 32000) for name in _OF_LOGITS},
+    **{f"head_{name}": logits_job(name, 2048, 32000, depth=256) for name in _OF_LOGITS},
     "cross_entropy": Job(
         jaxlp.cross_entropy,
         _plain_loss,

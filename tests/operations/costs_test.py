@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
-from tests.operations.catalog import JOBS, linear_job
+from tests.operations.catalog import JOBS, linear_job, logits_job
 from tests.support import BF16, F16, F32
 
 MIB = 2**20
@@ -122,8 +122,8 @@ def cases(names, variants):
 
 
 def mappable(name):
-    """The other forms of the linear loss differ from the first only in what they keep."""
-    return ["hidden"] if name.startswith("linear_loss_") else JOBS[name].types
+    """The other functions of a head differ from the first only in what they keep."""
+    return ["hidden"] if name.startswith(("linear_loss_", "head_")) else JOBS[name].types
 
 
 class ScratchTest(CostTestCase):
@@ -232,6 +232,31 @@ class LinearLossTest(CostTestCase):
 
         self.assertEqual(products(compiled(job, job.function, forward)), 3)
         self.assertEqual(products(compiled(job, job.function, reverse)), in_reverse)
+
+
+class PostTrainingTest(CostTestCase):
+    @parameterized.parameters(("log_probs", 2**29), ("divergence", 2**30))
+    def test_gradients_are_flat_in_the_tokens(self, function, limit):
+        few, many = (
+            scratch(logits_job(function, n, 131072, 256), gradients) for n in (16384, 65536)
+        )
+        self.assertLessEqual(many, limit)
+        self.assertLessEqual(many - few, (65536 - 16384) * 256 * 4 * 2)
+
+    @parameterized.parameters(10**6, 10**7)
+    def test_top_k_tiles_the_classes_and_sorts_no_row(self, classes):
+        job = logits_job("top_k", 4096, classes, depth=64)
+        program = compiled(job, job.function, value)
+        self.assertLessEqual(program.memory_analysis().temp_size_in_bytes, 2**29)
+        self.assertNotRegex(program.as_text(), r"\d{4}\]\S*\)? sort\(")
+        # A chunk has as many tokens at any size, so the time is linear.
+        tiles = re.findall(r"f32\[(\d+),32768\]", program.as_text())
+        self.assertGreaterEqual(max(map(int, tiles)), 1024)
+
+    @parameterized.product(function=["log_probs", "divergence", "top_k"], tokens=[20, 200])
+    def test_number_of_products(self, function, tokens):
+        job = logits_job(function, tokens, 48, depth=32, k=5)
+        self.assertEqual(products(compiled(job, job.function, gradients)), 4)
 
 
 if __name__ == "__main__":

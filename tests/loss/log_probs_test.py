@@ -1,0 +1,207 @@
+"""Log-probabilities, entropy and top-k against float64, from arrays and from heads."""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from tests import oracle, support
+from tests.support import BF16, DTYPES, F16, F32
+
+INF, NAN = np.inf, np.nan
+BOTH = (jaxlp, jaxlp.reference)
+
+
+class LogProbsTest(support.TestCase):
+    def check(self, logits, ids, api=jaxlp, temperature=1.0, mask=None, **shaping):
+        exact = oracle.LogProbs(
+            logits, ids, True if mask is None else mask, temperature=temperature, **shaping
+        )
+        cotangents = [
+            self.normal(y.shape, mean=3) for y in (exact.values, exact.entropy, exact.lse)
+        ]
+        gradient = exact.softmax.of_logits(exact.of_z(*cotangents))
+        tangent = self.uphill(gradient, logits.dtype)
+
+        def run(logits, tangent, ids):
+            def results(logits):
+                logits = jaxlp.Logits(logits, **shaping)
+                return api.log_probs(logits, ids, temperature=temperature, mask=mask)
+
+            found, d_found = jax.jvp(results, (logits,), (tangent,))
+            slope = sum(map(jnp.vdot, jax.tree.leaves(d_found), cotangents))
+            return found, slope, *jax.vjp(results, logits)[1](jaxlp.LogProbs(*cotangents))
+
+        kernels = ("softmax", "softmax_with_tangent", "softmax_gradient") if api is jaxlp else ()
+        found, slope, d_logits = self.run_kernels(kernels, run, logits, tangent, ids)
+        for name in ("values", "entropy", "lse"):
+            self.assert_close(getattr(found, name), getattr(exact, name), dtype=F32)
+        self.assert_close(d_logits, gradient, dtype=logits.dtype, allowance=self.cancels(logits))
+        self.assert_close(slope, np.vdot(gradient, oracle.f64(tangent)))
+
+    def cancels(self, logits):
+        return "f32 gradient that changes sign" if logits.dtype == F32 else None
+
+    @parameterized.parameters(range(8))
+    def test_random_options(self, seed):
+        rng = self.rng
+        width = int(np.exp(rng.uniform(1.5, 10.5)))
+        classes = int(rng.integers(3, width + 1))
+        logits = self.normal((2, 3, width), DTYPES[seed % 3], scale=2)
+        ids = self.integers((2, 3, int(rng.choice([1, 2, 9]))), classes)
+        ids[rng.random(ids.shape) < 0.2] = -100
+        mask = rng.random(3) < 0.8
+        logits[..., classes:] = logits[:, ~mask] = NAN
+        choices = {"softcap": 5.0, "logit_scale": 0.7, "temperature": 0.5 + rng.random((2, 1), F32)}
+        options = {name: value for name, value in choices.items() if rng.random() < 0.5}
+        self.check(logits, ids, BOTH[seed >= 6], mask=mask, num_classes=classes, **options)
+
+    @parameterized.product(api=BOTH, width=[3, 9000])
+    def test_confident_rows_keep_their_digits(self, api, width):
+        logits = self.normal((2, width))
+        logits[:, 1] = 25
+        self.check(logits, np.array([[1, 1], [0, 1]]), api)
+
+    @parameterized.parameters(*BOTH)
+    def test_masked_classes(self, api):
+        logits = self.normal((3, 5000), BF16)
+        logits[:, :4000] = -INF
+        self.check(logits, self.integers((3, 2), 1000) + 4000, api, temperature=0.5)
+
+    @parameterized.parameters(*BOTH)
+    def test_bad_values(self, api):
+        logits = np.zeros((7, 3), F32)
+        logits[2, 0], logits[3, 1], logits[4], logits[5, 0] = NAN, INF, -INF, -INF
+        ids = np.array([[3, 0], [-1, -100], [0, -100], [0, 0], [0, 0], [0, 1], [0, 0]])
+        temperature = np.array([1, 1, 1, 1, 1, 1, -1], F32)
+
+        def total(logits):
+            found = api.log_probs(logits, ids, temperature=temperature)
+            return found.values.sum(), found
+
+        gradient, found = jax.jit(jax.grad(total, has_aux=True))(logits)
+        third, half = -np.log(3), -np.log(2)
+        values = [
+            [NAN, third],
+            [NAN, 0],
+            [NAN, 0],
+            [NAN, NAN],
+            [NAN, NAN],
+            [-INF, half],
+            [NAN, NAN],
+        ]
+        self.assert_close(found.values, values)
+        self.assert_close(found.entropy, [-third, -third, NAN, NAN, NAN, -half, NAN])
+        self.assert_same(np.isnan(gradient[:, -1])[[0, 1, 2, 3, 5, 6]], [1, 1, 1, 1, 0, 1])
+
+    @parameterized.parameters(*BOTH)
+    def test_shapes_of_ids(self, api):
+        logits = np.zeros((2, 4), F32)
+        self.assertIsNone(api.log_probs(logits).values)
+        for shape in ((2,), (2, 1), (2, 0)):
+            found = api.log_probs(logits, np.zeros(shape, int), ignore_index=None)
+            self.assert_close(found.values, np.full(shape, -np.log(4)))
+            self.assert_close(found.entropy, np.full(2, np.log(4)))
+
+    @parameterized.parameters((BF16, 30), (F16, 30), (F32, 4))
+    def test_from_a_head(self, dtype, tokens):
+        hidden, head = self.normal((tokens, 16), dtype), self.normal((203, 16), dtype, scale=0.5)
+        ids, mask = self.integers((tokens, 3), 200), np.arange(tokens) % 3
+        temperature = 1 + self.rng.random(tokens, F32)
+        logits = oracle.f64(hidden) @ oracle.f64(head).T
+        exact = oracle.LogProbs(logits, ids, mask, temperature=temperature, num_classes=200)
+        dz = exact.of_z(1, 2, 0)
+        expected = exact.softmax.of_logits(dz).T @ oracle.f64(hidden)
+        hidden[mask == 0] = head[200:] = temperature[mask == 0] = NAN
+
+        def total(head, temperature):
+            logits = jaxlp.Logits(hidden, head, num_classes=200, chunk_size=8)
+            found = jaxlp.log_probs(logits, ids, temperature=temperature, mask=mask)
+            return found.values.sum() + 2 * found.entropy.sum(), found
+
+        def run(*point):
+            return jax.grad(total, has_aux=True)(*point), jax.grad(total, 1, has_aux=True)(*point)
+
+        (d_head, found), (d_temperature, _) = jax.jit(run)(head, temperature)
+        self.assert_close(found.values, exact.values)
+        self.assert_close(found.entropy, exact.entropy)
+        self.assert_close(d_temperature, exact.softmax.of_temperature(dz))
+        self.assert_product(d_head.ravel(), expected.ravel(), dtype)
+
+
+class TopKTest(support.TestCase):
+    @parameterized.parameters(
+        (jaxlp, BF16, 9000, 64, {}),
+        (jaxlp, F16, 7, 7, {"logit_scale": -2.0}),
+        (jaxlp, F32, 2100, 1100, {"softcap": 8.0, "num_classes": 2000}),  # Past CUDA's limit.
+        (jaxlp.reference, BF16, 300, 20, {"logit_scale": -2.0, "num_classes": 290}),
+    )
+    def test_with_ties_and_masks(self, api, dtype, width, k, shaping):
+        logits = np.round(self.normal((2, 2, width), scale=3)).astype(dtype)
+        logits[0, 0, 3:] = -INF
+        logits[..., shaping.get("num_classes", width) :] = NAN
+        values, ids = api.top_k(jaxlp.Logits(logits, **shaping), k, temperature=2.0)
+        exact, exact_ids = oracle.top_k(logits, k, temperature=2.0, **shaping)
+        self.assert_same(ids, exact_ids)
+        self.assert_close(values, exact, dtype=F32)
+        self.assertEqual(ids.dtype, np.int32)
+
+    @parameterized.parameters(("vd", 100), ("dv", 61))
+    def test_from_a_head_in_tiles(self, layout, classes):
+        hidden = np.round(self.normal((9, 4), scale=2)).astype(BF16)
+        head, bias = (np.round(self.normal(shape)) for shape in ((100, 4), 100))
+        bias[:40] = -INF  # Whole tiles.
+        hidden[0] = 0, 0, 0, 25
+        head[50, 3] = 5  # So the first row is confident.
+        logits = oracle.f64(hidden) @ head.T + bias
+        head[classes:] = NAN
+        head = head if layout == "vd" else head.T
+        source = jaxlp.Logits(
+            hidden, head, bias=bias, layout=layout, num_classes=classes, chunk_size=4
+        )
+        with absltest.mock.patch.object(sys.modules[jaxlp.top_k.__module__], "_TILE", 16):
+            kernels = {"top_k", "softmax", *support.product_kernels()}
+            top_k = functools.partial(jaxlp.top_k, k=4, temperature=4.0)
+            values, ids = self.run_kernels(kernels, top_k, source)
+        exact, exact_ids = oracle.top_k(logits, 4, num_classes=classes, temperature=4.0)
+        self.assert_same(ids, exact_ids)
+        self.assert_close(values, exact)
+
+    @parameterized.product(api=BOTH, from_head=[False, True])
+    def test_rows_without_a_distribution(self, api, from_head):
+        for row in ([NAN, 0, 1], [0, INF, 1], [-INF, -INF, -INF]):
+            row = np.array(row, F32)
+            logits = jaxlp.Logits(np.zeros(2, F32), np.ones((3, 2), F32), bias=row)
+            values, ids = api.top_k(logits if from_head else row, 2)
+            self.assert_same(values, [NAN, NAN])
+            self.assert_same(ids, [-1, -1])
+
+
+class LogitsTest(support.TestCase):
+    def test_dense(self):
+        hidden, head, bias = self.normal((2, 3, 4), BF16), self.normal((4, 6)), self.normal(6)
+        bias[1] = -INF
+        options = {"layout": "dv", "logit_scale": jnp.float32(0.5), "softcap": 2, "num_classes": 5}
+        logits = jaxlp.Logits(hidden, head, bias=bias, **options)
+        exact = 2 * np.tanh((oracle.f64(hidden) @ oracle.f64(head.astype(BF16)) + bias) / 4)
+        exact[..., [1, 5]] = -INF
+        self.assertEqual(logits.shape, (2, 3, 6))
+        self.assert_close(jax.jit(jaxlp.Logits.dense)(logits), exact, dtype=F32)
+
+    def test_is_a_pytree_that_can_be_mapped_and_exported(self):
+        logits = jaxlp.Logits(self.normal((3, 2)), self.normal((5, 2)), softcap=2.0)
+        in_axes = jaxlp.Logits(0, None, softcap=2.0)
+        step = jax.jit(jax.vmap(jaxlp.log_probs, (in_axes,)))
+        stored = jax.export.export(step, disabled_checks=jaxlp.export_checks())(logits).serialize()
+        found = jax.export.deserialize(stored).call(logits)
+        exact = oracle.Softmax(oracle.f64(logits.x) @ oracle.f64(logits.head).T, softcap=2.0)
+        self.assertIsNone(found.values)
+        self.assert_close(found.entropy, exact.entropy)
+
+
+if __name__ == "__main__":
+    absltest.main()
