@@ -118,6 +118,9 @@ def is_one(cotangent: Array) -> bool:
     """Whether it is known to be 1 when tracing, as the cotangent that `grad` starts from is."""
     if not isinstance(cotangent, jax.core.Tracer):
         return bool(jax.device_get(cotangent) == 1)
+    made_by = getattr(cotangent, "parent", None)
+    if made_by is not None and made_by.primitive.name == "reshard":  # On Explicit mesh axes.
+        return is_one(*made_by.in_tracers)
     value = getattr(cotangent, "val", None)
     return isinstance(value, Literal) and bool(value.val == 1)
 

@@ -49,7 +49,7 @@ MISTAKES = {
     "updates": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(int)],
     "ids": NOT_INTEGERS,
     "rows": NOT_INTEGERS,
-    "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]], MATRIX[:, :3]],
+    "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]], MATRIX[:, :2]],
     "offsets": [[], 0, [[0, 1]], [0.0, 1.0]],
     "dtype": [np.int32, "no such type"],
     "padding_idx": [1.0, True, [0]],
