@@ -16,13 +16,12 @@ struct Arithmetic {
   JAXLP_INLINE static float Splat(float value) { return value; }
   JAXLP_INLINE static float Fma(float a, float b, float c) { return fmaf(a, b, c); }
   JAXLP_INLINE static bool AllBelowOne(float value) { return value < 1; }
+  // These two are the special function unit's: two ulps, in one instruction.
+  JAXLP_INLINE static float Exp2(float x) { return exp2f(x); }
 #ifdef __CUDA_ARCH__
-  // The special function unit: two ulps, in one instruction.
   JAXLP_INLINE static float Divide(float a, float b) { return __fdividef(a, b); }
-  JAXLP_INLINE static float Exp(float x) { return __expf(x); }
 #else
   JAXLP_INLINE static float Divide(float a, float b) { return a / b; }
-  JAXLP_INLINE static float Exp(float x) { return exp2f(x * 1.44269504f); }
 #endif
 };
 

@@ -7,6 +7,7 @@ namespace jaxlp::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 256;
+inline constexpr int kMaxThreads = 1024;
 inline constexpr int64_t kMaxBlocks = kMaxInt32;
 
 // The widest access a thread can make, and how many it starts before it waits for the first.

@@ -54,7 +54,7 @@ struct WordsOf {
   uint32_t at[sizeof(T) / 4];
 };
 
-// Merges `value` over each group of `lanes` neighbours in a warp, into the group's first thread.
+// Merges `value` over each group of `lanes` neighbours in a warp. All of them get the result.
 template <typename T>
 __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
 #pragma unroll 1
@@ -66,10 +66,11 @@ __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
   }
 }
 
-// The same for groups of up to a block. Every thread of the block calls it, once.
+// The same for groups of up to a block, into the first warp of each. Every thread of the block
+// calls it, once.
 template <typename T>
 __device__ __forceinline__ void MergeInBlock(T& value, int lanes) {
-  __shared__ WordsOf<T> of_warp[kThreads / kWarp];
+  __shared__ WordsOf<T> of_warp[kMaxThreads / kWarp];
   MergeInWarp(value, Min(lanes, kWarp));
   if (lanes <= kWarp) return;
   const int warp = threadIdx.x / kWarp, warps = lanes / kWarp;

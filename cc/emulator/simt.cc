@@ -45,6 +45,7 @@ Fiber scheduler;
 const std::function<void()>* running_kernel;
 uint32_t warp_values[kWarp];
 int block_votes;
+std::vector<char> dynamic_shared;
 std::unordered_map<uintptr_t, Page> pages_of_launch;
 thread_local std::string fault;
 
@@ -114,7 +115,8 @@ bool RunBlock(unsigned size) {
 
 }  // namespace
 
-bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel) {
+bool RunGrid(unsigned blocks, unsigned size, size_t shared_bytes,
+             const std::function<void()>& kernel) {
   const std::lock_guard<std::mutex> lock(one_grid_at_a_time);
   if (blocks == 0 || size == 0 || size > kMaxThreads || size % kWarp != 0)
     return Fail("bad launch size");
@@ -124,6 +126,7 @@ bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel
   position.blocks.x = blocks, position.threads.x = size;
   for (const unsigned block : Shuffled(blocks)) {
     position.block.x = block;
+    dynamic_shared = std::vector<char>(shared_bytes, '\xff');
     if (!RunBlock(size)) {
       threads.clear();  // They stopped inside the kernel, so the next grid needs new ones.
       return false;
@@ -133,6 +136,8 @@ bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel
 }
 
 const char* LastFault() { return fault.c_str(); }
+
+void* DynamicShared() { return dynamic_shared.data(); }
 
 int MeetBlock(bool vote, int line) {
   Suspend(Stop::kBlockMeeting, line, vote);

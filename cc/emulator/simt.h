@@ -20,10 +20,14 @@ extern Position position;
 // Runs the blocks, their warps and their lanes in a shuffled order, each warp as far ahead as the
 // barriers allow. The order is new in each launch and follows from JAXLP_EMULATOR_SEED. Returns
 // false after a fault.
-bool RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+bool RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
+             const std::function<void()>& kernel);
 const char* LastFault();
 
 // The rest is called by kernels. Threads that meet must all come from the same source line.
+
+// An allocation of the exact size that the launch asked for. Each block finds it full of NaNs.
+void* DynamicShared();
 
 // Waits for the block, and returns how many of its threads voted true.
 int MeetBlock(bool vote, int line);

@@ -4,8 +4,8 @@
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/kernels.h"
 #include "cc/cuda/team.h"
-#include "cc/loss/math.h"
-#include "cc/loss/plan.h"
+#include "cc/loss/cuda_tuning.h"
+#include "cc/loss/shaper.h"
 
 namespace jaxlp::cuda {
 namespace {
@@ -109,7 +109,7 @@ __device__ uint32_t KthLargest(uint32_t value, int32_t k) {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    SelectTop(TopKArgs args, Shaper<Arithmetic, Shaping::kCapped> shape, TopKPlan plan) {
+    SelectTop(TopKArgs args, Shaper<Arithmetic> shape, TopKPlan plan) {
   constexpr uint32_t N = kPackSize<T>;
   __shared__ uint32_t cell_tops[kCells];  // The order of each cell's largest logit.
   __shared__ uint16_t live_cells[kCells];
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(row);
   // The first column of the aligned pack that holds `begin`. It may wrap below 0.
   const uint32_t origin = begin - (rows.Offset(row) + begin) % N;
-  const bool is_shaped = rows.scale != 1 || rows.softcap > 0;
+  const bool is_shaped = rows.IsShaped();
 
   for (uint32_t cell = threadIdx.x; cell < kCells; cell += kThreads) cell_tops[cell] = 0;
   if (threadIdx.x == 0) live_count = 0;
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads)
         float top = -kInfinity;
         if (is_shaped) {
 #pragma unroll
-          for (const float value : x.at) top = fmaxf(top, shape(value).z);
+          for (const float value : x.at) top = fmaxf(top, shape(value).u);
         } else {
 #pragma unroll
           for (const float value : x.at) top = fmaxf(top, value);
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t column = origin + (turn * kCells + cell) * N + index % N;
     if (column - begin >= end - begin) return 0;
     const float x = Pack<T, 1>::Load(logits + column).Widen()[0];
-    return CandidateOf(is_shaped ? shape(x).z : x, column);
+    return CandidateOf(is_shaped ? shape(x).u : x, column);
   });
   shortlist.Finish(args.k, [&](uint32_t place, Candidate candidate) {
     if (plan.parts == 1) return args.Write(row, place, candidate);
@@ -189,8 +189,8 @@ void Run(Queue& queue, const TopKArgs& args) {
   if (args.k > kCudaTopKLimit) throw std::invalid_argument("k must be at most top_k_limit");
   if (args.k == 0) return;
   const Rows& rows = args.rows;
-  const TopKPlan plan = PlanTopK(rows.count, rows.classes, args.k);
-  const Shaper<Arithmetic, Shaping::kCapped> shape(rows);
+  const TopKPlan plan = PlanTopK(ChosenTuning(), rows.count, rows.classes, args.k);
+  const Shaper<Arithmetic> shape(rows);
   WithType(rows.dtype, [&](auto type) {
     queue.Launch(SelectTop<decltype(type)>, int64_t{rows.count} * plan.parts, kThreads, args, shape,
                  plan);

@@ -1,43 +1,125 @@
 // How the CUDA kernels share rows among threads. Plain host code, so it is tested without a GPU.
 #pragma once
 
+#include "cc/base/long_sum.h"
 #include "cc/cuda/geometry.h"
-#include "cc/loss/args.h"
 #include "cc/loss/top_k_args.h"
 
 namespace jaxlp::loss {
 
+// The choices that only a card can settle. cuda_tuning.h lets the environment override them.
+struct Tuning {
+  // A reduction pays to merge its threads, so each of them takes this many packs of a row.
+  int packs_per_thread = 32;
+  // Teams grow, and blocks share a row, until there are this many blocks.
+  int busy_blocks = 512;
+  // The gradient has nothing to merge, so its teams are wide.
+  int gradient_packs_per_thread = 8;
+  // The sums with the gradient. A larger team holds more of its row on the chip, but leaves a core
+  // with fewer blocks to overlap.
+  int fused_packs_per_thread = 16;
+  int fused_threads = 1024;
+  // The rounds of loads that a thread keeps in shared memory, if the card has room. It reads the
+  // others again, from L2.
+  int held_rounds = 3;
+  // Fewer long rows than this are shared among blocks, and so take two passes.
+  int fewest_fused_rows = 256;
+  // Top-k cuts no row into parts shorter than this many classes.
+  int top_k_part = 32 << 10;
+};
+
+// What a thread loads at once.
+inline constexpr int kRoundBytes = cuda::kLoadsInFlight * cuda::kPackBytes;
+
 // Each row gets a team of `splits << lanes_log2` threads: part of a block, a block, or several.
 struct RowPlan {
   int lanes_log2;  // Threads of one block that work on a row.
+  int in_warp;     // Those of them that are in one warp.
   int32_t splits;  // Blocks that work on a row. More than one only if each is a whole block.
+  int threads;     // Of a block.
   int64_t blocks;
+  int held_rounds;
+  int shared_bytes;  // For the held rounds, or else for the totals of long sums.
+
+  constexpr int64_t TeamSize() const { return int64_t{splits} << lanes_log2; }
 };
 
-// The plan whose team is nearest above `team` threads.
-constexpr RowPlan PlanTeams(int64_t rows, int64_t team) {
-  const int lanes_log2 = BitWidth(Min<int64_t>(Max<int64_t>(team, 1), cuda::kThreads) - 1);
-  const int64_t splits = Max<int64_t>(CeilDiv(team, cuda::kThreads), 1);
-  return {lanes_log2, static_cast<int32_t>(splits),
-          CeilDiv(rows << lanes_log2, cuda::kThreads) * splits};
+// The plan whose team is nearest above `team` threads, in blocks of at most `most_threads`.
+constexpr RowPlan PlanTeams(int64_t rows, int64_t team, int most_threads = cuda::kThreads) {
+  team = Max<int64_t>(team, 1);
+  const int lanes_log2 = BitWidth(Min<int64_t>(team, most_threads) - 1);
+  const int threads = Max(1 << lanes_log2, cuda::kThreads);
+  const auto splits = static_cast<int32_t>(CeilDiv(team, most_threads));
+  return {lanes_log2, Min(1 << lanes_log2, cuda::kWarp), splits, threads,
+          CeilDiv(rows << lanes_log2, threads) * splits};
 }
 
-// The gradient has nothing to merge, so its teams are wide: two rounds of loads a thread.
-constexpr RowPlan PlanGradient(int64_t rows, int64_t row_bytes) {
-  return PlanTeams(rows, CeilDiv(row_bytes, cuda::kPackBytes * 2 * cuda::kLoadsInFlight));
+// The rows of one launch.
+struct Extent {
+  int64_t rows, row_bytes;
+  int round_bytes = kRoundBytes;  // That a thread takes from the row at once.
+  int fewest_lanes = 1;           // That the kernel can work with.
+
+  constexpr int64_t Packs() const { return CeilDiv(row_bytes, cuda::kPackBytes); }
+  constexpr int64_t Rounds(int64_t team) const { return CeilDiv(row_bytes, team * round_bytes); }
+  // A wider team would have threads without a whole round.
+  constexpr int64_t WidestTeam() const { return CeilDiv(row_bytes, kRoundBytes); }
+  // Eight packs are one cache line.
+  constexpr int64_t NarrowestTeam() const {
+    return Max<int64_t>(Min<int64_t>(WidestTeam(), 8), fewest_lanes);
+  }
+};
+
+constexpr RowPlan PlanGradient(const Tuning& tuning, Extent extent) {
+  const int64_t team = CeilDiv(extent.Packs(), tuning.gradient_packs_per_thread);
+  return PlanTeams(extent.rows, Max<int64_t>(team, extent.fewest_lanes));
 }
 
-// A reduction pays to merge its threads, so it takes small teams as long as they fill the device.
-constexpr RowPlan PlanReduction(int64_t rows, int64_t row_bytes) {
-  constexpr int64_t kPacksPerThread = 32;
-  constexpr int64_t kBusyBlocks = 512;
-  const int64_t packs = CeilDiv(row_bytes, cuda::kPackBytes);
-  const int64_t widest = CeilDiv(packs, cuda::kLoadsInFlight);
-  const int64_t efficient = Max(Min<int64_t>(CeilDiv(packs, kPacksPerThread), cuda::kThreads),
-                                Min<int64_t>(widest, 8));  // Eight packs are one cache line.
-  // Splitting starts below kBusyBlocks rows and at most doubles that, so the partials fit.
-  const int64_t busy = kBusyBlocks * cuda::kThreads / Max<int64_t>(rows, 1);
-  return PlanTeams(rows, Max(efficient, Min(busy, widest)));
+// The team that fills the device, as far as the rows have work for it.
+constexpr int64_t BusyTeam(const Tuning& tuning, Extent extent) {
+  const int64_t threads = int64_t{tuning.busy_blocks} * cuda::kThreads;
+  return Min(threads / Max<int64_t>(extent.rows, 1), extent.WidestTeam());
+}
+
+// What each thread of a reduction finds.
+struct Totals {
+  int bytes;
+  int64_t capacity;  // How many fit in the scratch, where blocks that share a row leave theirs.
+};
+
+// A thread with many rounds parks its total after each chain of them.
+constexpr RowPlan WithParking(RowPlan plan, Extent extent, Totals totals) {
+  if (extent.Rounds(plan.TeamSize()) > kLongestChain)
+    plan.shared_bytes = plan.threads * totals.bytes;
+  return plan;
+}
+
+constexpr RowPlan PlanReduction(const Tuning& tuning, Extent extent, Totals totals) {
+  const int64_t efficient =
+      Min<int64_t>(CeilDiv(extent.Packs(), tuning.packs_per_thread), cuda::kThreads);
+  const int64_t most_splits = Max<int64_t>(totals.capacity / Max<int64_t>(extent.rows, 1), 1);
+  const int64_t busy = Min(BusyTeam(tuning, extent), most_splits * cuda::kThreads);
+  const int64_t team = Max(Max(efficient, busy), extent.NarrowestTeam());
+  return WithParking(PlanTeams(extent.rows, team), extent, totals);
+}
+
+// The sums with the gradient. A plan with splits leaves the gradient to another launch.
+constexpr RowPlan PlanFused(const Tuning& tuning, Extent extent, Totals totals,
+                            int shared_bytes_per_core) {
+  const bool is_long = extent.WidestTeam() > tuning.fused_threads;
+  if (is_long && extent.rows < tuning.fewest_fused_rows)
+    return PlanReduction(tuning, extent, totals);
+
+  const int64_t efficient = CeilDiv(extent.Packs(), tuning.fused_packs_per_thread);
+  const int64_t wanted = Max(Max(efficient, BusyTeam(tuning, extent)), extent.NarrowestTeam());
+  const int64_t team = Min<int64_t>(wanted, tuning.fused_threads);
+  RowPlan plan = WithParking(PlanTeams(extent.rows, team, cuda::kMaxThreads), extent, totals);
+  if (plan.shared_bytes > 0) return plan;
+  // The registers allow a core kMaxThreads threads, and shared memory must not lower that.
+  const int room = shared_bytes_per_core / (cuda::kMaxThreads * kRoundBytes);
+  plan.held_rounds = Min<int64_t>(Min(tuning.held_rounds, room), extent.Rounds(plan.TeamSize()));
+  plan.shared_bytes = plan.held_rounds * kRoundBytes * plan.threads;
+  return plan;
 }
 
 // Top-k gives a block to each part of a row.
@@ -46,11 +128,10 @@ struct TopKPlan {
 };
 
 // Rows are cut only if they are too few to fill the device, and long enough to pay for a merge.
-constexpr TopKPlan PlanTopK(int64_t rows, int64_t classes, int64_t k) {
-  constexpr int64_t kShortestPart = 32 << 10;
-  const int64_t lists = Min<int64_t>(kTopKScratchBytes / sizeof(Candidate) / k, 512);
+constexpr TopKPlan PlanTopK(const Tuning& tuning, int64_t rows, int64_t classes, int64_t k) {
+  const int64_t lists = Min<int64_t>(kTopKScratchBytes / sizeof(Candidate) / k, tuning.busy_blocks);
   const int64_t affordable = Min<int64_t>(lists / Max<int64_t>(rows, 1), cuda::kThreads);
-  const int64_t parts = Max<int64_t>(Min(affordable, classes / kShortestPart), 1);
+  const int64_t parts = Max<int64_t>(Min(affordable, classes / tuning.top_k_part), 1);
   return {static_cast<uint32_t>(parts), static_cast<uint32_t>(CeilDiv(classes, parts))};
 }
 

@@ -39,20 +39,23 @@ class Shaper {
       : scale_(rows.scale),
         cap_(rows.softcap),
         per_cap_(cap_ > 0 ? 1 / cap_ : 0),
-        rate_(scale_ * per_cap_) {
+        rate_(scale_ * per_cap_),
+        steepness_(Max(rate_, -rate_)) {
     for (float& coefficient : fit_) coefficient *= scale_;
   }
 
   JAXLP_INLINE Logit<Real> operator()(Real x) const {
     // Most logits lie under the cap, where tanh takes a third of the instructions.
-    const Real square = Square(x);
     const Logit<Real> near = Near(x);
-    if (__builtin_expect(M::AllBelowOne(square), true)) return near;
+    if (__builtin_expect(M::AllBelowOne(Square(x)), true)) return near;
     const Logit<Real> far = cap_ > 0 ? Far(x) : Logit<Real>{x * scale_, M::Splat(scale_)};
-    return Unless(square < 1, Unless(x == -kInfinity, far, {x, Real{}}), near);
+    return Unless(Reach(x) < 1, Unless(x == -kInfinity, far, {x, Real{}}), near);
   }
 
-  // Of tanh's argument. `Near` is right where this is below 1.
+  JAXLP_INLINE bool Ascends() const { return scale_ > 0; }
+
+  // The size of tanh's argument, and its square. `Near` is right where these are below 1.
+  JAXLP_INLINE Real Reach(Real x) const { return (x < 0 ? -x : x) * steepness_; }
   JAXLP_INLINE Real Square(Real x) const { return (x * rate_) * (x * rate_); }
 
   JAXLP_INLINE Logit<Real> Near(Real x) const {
@@ -80,14 +83,13 @@ class Shaper {
   // With q = exp(-2|t|): tanh|t| = (1 - q) / (1 + q), and its slope is 4q / (1 + q)^2. Both keep
   // their relative accuracy up to saturation, which the GPU's own tanh does not.
   JAXLP_INLINE Logit<Real> Far(Real x) const {
-    const Real t = x * rate_;
-    const auto negative = t < 0;
-    const Real q = M::Exp2((negative ? t : -t) * (2 * kLog2E));
-    const Real inverse = M::Divide(M::Splat(1), 1 + q), magnitude = (1 - q) * inverse * cap_;
-    return {negative ? -magnitude : magnitude, q * inverse * inverse * (4 * scale_)};
+    const Real q = M::Exp2(Reach(x) * (-2 * kLog2E));
+    const Real inverse = M::Divide(M::Splat(1), 1 + q);
+    const Real if_positive = (1 - q) * inverse * (Ascends() ? cap_ : -cap_);
+    return {x < 0 ? -if_positive : if_positive, q * inverse * inverse * (4 * scale_)};
   }
 
-  float scale_, cap_, per_cap_, rate_;
+  float scale_, cap_, per_cap_, rate_, steepness_;
   // A minimax fit of tanh(t) / t in t^2 for |t| < 1, with a relative error of 5.6e-8.
   float fit_[7] = {1.0f,          -0.333329856f,   0.13326396f,   -0.0534982011f,
                    0.0203588475f, -0.00625857338f, 0.00105802086f};

@@ -43,7 +43,8 @@ struct Sums {
     });
   }
 
-  JAXLP_INLINE void Merge(SumSet set, const Sums& other) {
+  template <SumSet kOther>
+  JAXLP_INLINE void Merge(SumSet set, const Sums<M, kOther>& other) {
     Update(set,
            [&](auto reducer, Real sum) JAXLP_INLINE_LAMBDA { return sum + other[reducer.kSum]; });
   }

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "cc/emulator/simt.h"
@@ -88,11 +90,44 @@ inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStre
   return cudaSuccess;
 }
 
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+// The device has a Hopper card's shared memory.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = 228 << 10;
+  const bool is_known = attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor;
+  return is_known ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+namespace jaxlp::emulator {
+// The kernels that may have more than 48 KiB of dynamic shared memory, and how much.
+inline std::map<void*, size_t> allowed_shared;
+inline std::mutex allowed_shared_mutex;
+
+inline size_t AllowedShared(void* kernel) {
+  const std::lock_guard<std::mutex> lock(allowed_shared_mutex);
+  return allowed_shared.try_emplace(kernel, 48 << 10).first->second;
+}
+}  // namespace jaxlp::emulator
+
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorInvalidValue;
+  const std::lock_guard<std::mutex> lock(jaxlp::emulator::allowed_shared_mutex);
+  jaxlp::emulator::allowed_shared[reinterpret_cast<void*>(kernel)] = value;
+  return cudaSuccess;
+}
+
 template <typename... Params, typename... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
                                const Args&... args) {
-  const bool ran =
-      jaxlp::emulator::RunGrid(config->gridDim.x, config->blockDim.x, [&] { kernel(args...); });
+  if (config->dynamicSmemBytes > jaxlp::emulator::AllowedShared(reinterpret_cast<void*>(kernel)))
+    return cudaErrorInvalidConfiguration;
+  const bool ran = jaxlp::emulator::RunGrid(config->gridDim.x, config->blockDim.x,
+                                            config->dynamicSmemBytes, [&] { kernel(args...); });
   return ran ? cudaSuccess : cudaErrorLaunchFailure;
 }
 

@@ -1,0 +1,14 @@
+// The softmax kernels for soft targets, and for tangents around the top. See cuda_mixed.cu.
+#pragma once
+
+#include "cc/cuda/launch.h"
+#include "cc/loss/args.h"
+
+namespace jaxlp::cuda {
+
+void RunMixed(Queue& queue, const loss::SumsArgs& args);
+void RunMixed(Queue& queue, const loss::TangentArgs& args);
+// Leaves out the cotangents of the picks.
+void RunMixed(Queue& queue, const loss::GradientArgs& args);
+
+}  // namespace jaxlp::cuda

@@ -1,0 +1,161 @@
+// A row of logits in aligned packs of 16 bytes.
+#pragma once
+
+#include "cc/loss/cuda_seat.h"
+#include "cc/loss/shaper.h"
+
+namespace jaxlp::cuda {
+namespace {
+
+// A row's classes, cut into a body of aligned packs and single columns around it.
+template <typename T>
+class Cut {
+ public:
+  static constexpr int N = kPackSize<T>;
+
+  __device__ Cut(const Rows& rows, const Seat& seat) : seat_(seat), end_(rows.Classes()) {
+    // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
+    const uint32_t alignment = seat.team.size >= 64 ? 8 * N : N;
+    body_begin_ = Min(static_cast<uint32_t>(-rows.Offset(seat.row)) & (alignment - 1), end_);
+    body_end_ = body_begin_ + (end_ - body_begin_) / N * N;
+  }
+
+  template <int kPacks>
+  __device__ Rounds<kPacks, N> Body() const {
+    return {seat_.team, seat_.in_warp, body_begin_, body_end_};
+  }
+
+  // The last threads take the edges, since they have the least of the body.
+  template <typename Visitor>
+  __device__ __forceinline__ void ForEachEdge(Visitor visit) const {
+    const uint32_t body = body_end_ - body_begin_;
+    const Team team = seat_.team;
+#pragma unroll 1
+    for (uint32_t edge = team.size - 1 - team.rank; edge < end_ - body; edge += team.size)
+      visit(Places<1, 1>{edge < body_begin_ ? edge : edge + body, end_, 0});
+  }
+
+ private:
+  Seat seat_;
+  uint32_t body_begin_, body_end_, end_;
+};
+
+// The packs at a thread's places, as they lie in memory.
+template <typename T, int kRuns>
+struct Loaded {
+  static constexpr int kRun = kPackSize<T>;
+  Pack<T, kRun> runs[kRuns];
+
+  // These are ordinary loads, since a gradient may take the logits' place.
+  __device__ __forceinline__ static Loaded From(const T* row, Places<kRuns, kRun> places) {
+    Loaded loaded;
+    const T* first = row + places.first;
+#pragma unroll
+    for (int k = 0; k < kRuns; ++k) {
+      // An absent run repeats the first, which costs less than to clear its registers.
+      const uint32_t distance = places.Has(k * kRun) ? places.Distance(k * kRun) : 0;
+      loaded.runs[k] = Pack<T, kRun>::LoadWritable(first + distance);
+    }
+    return loaded;
+  }
+
+  // Takes the first run, and moves the others up. A loop over runs then need not be unrolled.
+  __device__ __forceinline__ Floats<kRun> Pop() {
+    const Floats<kRun> first = runs[0].Widen();
+#pragma unroll
+    for (int k = 1; k < kRuns; ++k) runs[k - 1] = runs[k];
+    return first;
+  }
+
+  __device__ __forceinline__ Floats<kRuns * kRun> Widen() const {
+    Pack<T, kRuns * kRun> all;
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; ++i) all.words[i] = Word(i);
+    return all.Widen();
+  }
+
+  // The largest element, or with kLowest the smallest. Those of 16 bits are compared two at a time.
+  template <bool kLowest = false>
+  __device__ __forceinline__ float Extreme() const {
+    using Pair = std::conditional_t<std::is_same_v<T, BF16>, __nv_bfloat162, __half2>;
+    using Lanes = std::conditional_t<sizeof(T) == 4, float, Pair>;
+    const auto pick = [](Lanes a, Lanes b) {
+      if constexpr (sizeof(T) == 4) {
+        return kLowest ? fminf(a, b) : fmaxf(a, b);
+      } else {
+        return kLowest ? __hmin2(a, b) : __hmax2(a, b);
+      }
+    };
+    Lanes found = BitCast<Lanes>(Word(0));
+#pragma unroll
+    for (int i = 1; i < 4 * kRuns; ++i) found = pick(found, BitCast<Lanes>(Word(i)));
+    if constexpr (sizeof(T) == 4) {
+      return found;
+    } else {
+      return __low2float(pick(found, __lowhigh2highlow(found)));
+    }
+  }
+
+  __device__ __forceinline__ bool AreNear(const Shaper<M>& shaper) const {
+    return shaper.Square(fmaxf(Extreme(), -Extreme</*kLowest=*/true>())) < 1;
+  }
+
+ private:
+  __device__ uint32_t Word(int i) const { return runs[i / 4].words[i % 4]; }
+};
+
+template <typename T>
+using Round = Loaded<T, kLoadsInFlight>;
+
+template <typename T, int N>
+__device__ Floats<N> LoadRun(const T* row, Places<1, N> run) {
+  return Pack<T, N>::LoadWritable(row + run.first).Widen();
+}
+
+template <typename T>
+__device__ const T* RowOf(const void* data, const Rows& rows, const Seat& seat) {
+  return static_cast<const T*>(data) + rows.Offset(seat.row);
+}
+
+// A thread's first rounds, which it keeps in shared memory between the sums and the gradient.
+template <typename T>
+struct HeldRounds {
+  int count;
+
+  __device__ __forceinline__ void Put(int round, const Round<T>& logits) const {
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k)
+      Slots(round)[k * kWarp] = BitCast<uint4>(logits.runs[k]);
+  }
+
+  __device__ __forceinline__ Round<T> Get(int round) const {
+    Round<T> logits;
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k)
+      logits.runs[k] = BitCast<Pack<T, kPackSize<T>>>(Slots(round)[k * kWarp]);
+    return logits;
+  }
+
+ private:
+  __device__ static uint4* Slots(int round) {
+    const uint32_t lane = threadIdx.x % kWarp;
+    return DynamicShared() + (round * blockDim.x + threadIdx.x - lane) * kLoadsInFlight + lane;
+  }
+};
+
+// Rounds and stores a run of the gradient of logits of type T.
+template <typename T, int N>
+__device__ __forceinline__ void Store(Gradient gradient, int64_t index, const Floats<N>& values) {
+  const auto store = [&](auto type) {
+    using Out = decltype(type);
+    Pack<Out, N>::Round(values).Store(static_cast<Out*>(gradient.data) + index);
+  };
+  if constexpr (sizeof(T) == 4) {
+    if (gradient.dtype == DType::kBF16) return store(BF16{});
+    if (gradient.dtype == DType::kF16) return store(F16{});
+  }
+  store(T{});
+}
+
+}  // namespace
+}  // namespace jaxlp::cuda
