@@ -49,6 +49,22 @@ struct Arithmetic {
 #endif
   }
 
+  // NaN stays NaN. With a constant limit, GCC would compare and blend instead.
+  JAXLP_INLINE static Vec AtMost(Vec v, float limit) {
+#if JAXLP_ISA == JAXLP_AVX2
+    return _mm256_min_ps(Splat(limit), v);
+#else
+    return Min(v, Splat(limit));
+#endif
+  }
+  JAXLP_INLINE static Vec AtLeast(Vec v, float limit) {
+#if JAXLP_ISA == JAXLP_AVX2
+    return _mm256_max_ps(Splat(limit), v);
+#else
+    return Max(v, Splat(limit));
+#endif
+  }
+
   JAXLP_INLINE static bool AllBelowOne(Vec v) {
 #if JAXLP_ISA >= JAXLP_AVX512
     return _mm512_cmp_ps_mask(v, Splat(1), _CMP_NLT_UQ) == 0;
@@ -71,7 +87,7 @@ struct Arithmetic {
 #else
     // Adding this rounds t to an integer and leaves its biased exponent in the low bits.
     constexpr float kRounder = 0x1.8p23f + 127;
-    t = Max(t, Splat(-127));
+    t = AtLeast(t, -127);
     const Vec rounded = t + kRounder;
     // A minimax fit of 2^f for |f| <= 1/2, with a relative error of 9.3e-8.
     const Vec mantissa =

@@ -14,6 +14,7 @@ struct Arithmetic {
   using Bits = uint32_t;
 
   JAXLP_INLINE static float Splat(float value) { return value; }
+  JAXLP_INLINE static float AtMost(float value, float limit) { return fminf(value, limit); }
   JAXLP_INLINE static float Fma(float a, float b, float c) { return fmaf(a, b, c); }
   JAXLP_INLINE static bool AllBelowOne(float value) { return value < 1; }
   // These two are the special function unit's: two ulps, in one instruction.

@@ -84,21 +84,50 @@ JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t index, Count count) {
   return weights ? Load(weights + index, count) : Keep(M::Splat(1), count, 0);
 }
 
+// As `ForEachVector`, but the last vector is whole if there is one. It then overlaps the one before.
+template <typename Body>
+JAXLP_INLINE void CoverWithVectors(int64_t length, Body body) {
+  const int64_t last = length - kLanes;
+  if (last < 0) return length > 0 ? body(0, static_cast<int>(length)) : void();
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < last; i += kLanes) body(i, Whole{});
+  body(last, Whole{});
+}
+
+// Stores `value_at(index, count)` for vectors that cover [0, length). Each waits until the next one
+// has been computed. So its rounding does not lengthen that chain of dependencies, and the last
+// vector can overlap the one before even if `value_at` reads from `out`.
+template <typename Out, typename ValueAt>
+JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
+  const int64_t last = length - kLanes;
+  if (last < 0) {
+    if (length > 0) Store(out, value_at(0, static_cast<int>(length)), length);
+    return;
+  }
+  Vec waiting = value_at(0, Whole{});
+  for (int64_t i = 0; i < last; i += kLanes) {
+    const Vec next = value_at(Min(i + kLanes, last), Whole{});
+    Store(out + i, waiting);
+    waiting = next;
+  }
+  Store(out + last, waiting);
+}
+
 // Fills the last vector with zeros. A null stream is all zeros.
 [[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
   if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));
   WithType(from.dtype, [&](auto type) {
     const auto* stored = from.As<decltype(type)>();
-    ForEachVector(0, length,
-                  [&](int64_t i, auto count) { Store(to.at + i, Load(stored + i, count)); });
+    CoverWithVectors(length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA { Store(to.at + i, Load(stored + i, count)); });
   });
+  Store(to.at + length, Vec{});
 }
 
 // Writes u, with -inf to fill the last vector, and returns the largest, which is never NaN.
 template <typename T, typename Shape, typename Slopes>
 JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u, Slopes slopes) {
   Vec top = M::Splat(-kInfinity), other_top = top;
-  ForEachVector(0, length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
+  CoverWithVectors(length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
     const loss::Logit<Vec> logit = shape(Load(logits + i, count));
     const Vec shaped = Keep(logit.u, count, -kInfinity);
     Store(u.at + i, shaped);
@@ -106,6 +135,8 @@ JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u
     const Vec raised = Max(top, shaped);  // Taking turns halves the chain of dependencies.
     top = other_top, other_top = raised;
   });
+  Store(u.at + length, M::Splat(-kInfinity));
+  if constexpr (!std::is_null_pointer_v<Slopes>) Store(slopes->at + length, Vec{});
   return MaxOfLanes(Max(top, other_top));
 }
 

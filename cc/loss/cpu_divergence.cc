@@ -76,15 +76,15 @@ struct ValueScanner {
   void Merge(Partial& partial, int32_t, const Partial& other) const { partial.Merge(other); }
 };
 
-// The slopes of a row's divergence in s * u and s * u', for the sides that are not null.
-void WriteSlopes(const loss::Pair& pair, Span block, const SideBlock& student,
-                 const SideBlock& teacher, float pull, float other_pull, Floats* slopes,
-                 Floats* other_slopes) {
-  Compare(pair, block.row, student, teacher, 0, block.length,
-          [&](int64_t i, const Compared& compared) JAXLP_INLINE_LAMBDA {
-            if (slopes) Store(slopes->at + i, compared.Slope(pull));
-            if (other_slopes) Store(other_slopes->at + i, compared.OtherSlope(other_pull));
-          });
+// The slopes of a row's divergence in s * u, or with `of_other` in s * u'.
+void WriteSlopes(const loss::Pair& pair, Span block, const SideBlock& student, const SideBlock& teacher,
+                 bool of_other, float pull, Floats& slopes) {
+  const auto write = [&](auto slope_of) JAXLP_INLINE_LAMBDA {
+    Compare(pair, block.row, student, teacher, 0, block.length,
+            [&](int64_t i, const Compared& compared) JAXLP_INLINE_LAMBDA { Store(slopes.at + i, slope_of(compared)); });
+  };
+  if (of_other) return write([&](const Compared& compared) { return compared.OtherSlope(pull); });
+  write([&](const Compared& compared) { return compared.Slope(pull); });
 }
 
 // sum_j slopes[j] * du[j]
@@ -115,16 +115,14 @@ struct TangentScanner {
     const Rows &rows = args.pair.student.rows, &other = args.pair.teacher.rows;
     const SideBlock student(rows, block, /*needs_slopes=*/args.tangent);
     const SideBlock teacher(other, block, /*needs_slopes=*/args.other_tangent);
-    Floats slopes, other_slopes;
-    WriteSlopes(args.pair, block, student, teacher, args.pull[block.row],
-                args.other_pull[block.row], args.tangent ? &slopes : nullptr,
-                args.other_tangent ? &other_slopes : nullptr);
-    if (args.tangent)
-      partial.slope +=
-          Along(Stream::Of(rows.dtype, args.tangent, rows, block), block.length, student, slopes);
+    Floats slopes;
+    if (args.tangent) {
+      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/false, args.pull[block.row], slopes);
+      partial.slope += Along(Stream::Of(rows.dtype, args.tangent, rows, block), block.length, student, slopes);
+    }
     if (args.other_tangent) {
-      partial.slope += Along(Stream::Of(other.dtype, args.other_tangent, other, block),
-                             block.length, teacher, other_slopes);
+      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/true, args.other_pull[block.row], slopes);
+      partial.slope += Along(Stream::Of(other.dtype, args.other_tangent, other, block), block.length, teacher, slopes);
     }
   }
 
@@ -137,15 +135,15 @@ void WriteGradient(const loss::DivergenceGradientArgs& args, const Rows& rows, S
   const SideBlock student(args.pair.student.rows, live, /*needs_slopes=*/!args.of_other);
   const SideBlock teacher(args.pair.teacher.rows, live, /*needs_slopes=*/args.of_other);
   Floats slopes;
-  WriteSlopes(args.pair, live, student, teacher, args.pull[block.row], args.other_pull[block.row],
-              args.of_other ? nullptr : &slopes, args.of_other ? &slopes : nullptr);
+  const float pull = (args.of_other ? args.other_pull : args.pull)[block.row];
+  WriteSlopes(args.pair, live, student, teacher, args.of_other, pull, slopes);
   const SideBlock& side = args.of_other ? teacher : student;
   const float factor = args.cotangent[block.row] * rows.RowScale(block.row);
   WithType(args.gradient.dtype, [&](auto type) {
     auto* out =
         static_cast<decltype(type)*>(args.gradient.data) + rows.Offset(block.row) + block.begin;
-    ForEachVector(0, live.length, [&](int64_t i, auto count) {
-      Store(out + i, Load(slopes.at + i) * side.Logit(i).slope * factor, count);
+    WriteVectors(out, live.length, [&](int64_t i, auto) JAXLP_INLINE_LAMBDA {
+      return Load(slopes.at + i) * side.Logit(i).slope * factor;
     });
     memset(out + live.length, 0, (block.length - live.length) * sizeof(type));
   });

@@ -39,9 +39,7 @@ JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, Out* out, Usual usual, 
   const Span live = span.Live(rows);
   const int32_t pivot = rows.labels[span.row];
   const float at_pivot = live.Holds(pivot) ? of_pivot(pivot - span.begin) : 0;
-  ForEachVector(0, live.length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-    Store(out + i, usual(i, count), count);
-  });
+  WriteVectors(out, live.length, usual);
   if (live.Holds(pivot)) StoreOne(out + (pivot - span.begin), at_pivot);
   if (live.length < span.length)
     memset(out + live.length, 0, (span.length - live.length) * sizeof(Out));

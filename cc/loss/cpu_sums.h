@@ -14,46 +14,45 @@ struct Sources {
   Stream logits, tangent, targets, targets_tangent;
 };
 
-// What the reducers read, as T. Whole vectors of all but the weights can be read.
-template <typename T>
+// What the reducers read. Whole vectors of all but the weights can be read.
 struct Block {
   int length;
-  const T* u;
-  const T* du;  // It may be anything where u is -inf.
+  const float* u;
+  const float* du;  // It may be anything where u is -inf.
   const float *weights, *mass, *d_mass;
 };
 
 enum class Also { kNothing, kTangents, kKeepExponentials };
 
-// Adds to the sums in both `set` and kSet. With kKeepExponentials, `kept` gets whole vectors of e.
-template <SumSet kSet, Also kAlso, typename T, typename Partial>
-JAXLP_INLINE void AddVectors(SumSet set, const Block<T> block, const Sources sources, float s,
+// Adds to the sums in kSet. With kKeepExponentials, `kept` gets whole vectors of e.
+template <SumSet kSet, Also kAlso, typename Partial>
+JAXLP_INLINE void AddVectors(const Block block, const Sources sources, float s,
                              Partial& partial, float* kept = nullptr) {
   constexpr bool kTangent = kAlso == Also::kTangents;
   constexpr bool kReadsWeights = (kSet & ~loss::kTopSums & ~loss::kTargetSums) != 0;
   struct Lanes {
     loss::Sums<M, kSet> sums, tangents;
   };
-  const bool has_mass = (set & kSet & loss::kTargetSums) != 0;
+  constexpr bool kReadsMass = (kSet & loss::kTargetSums) != 0;
   const Vec shift = M::Splat(partial.Shift()), scale = M::Splat(s);
 
   const auto add = [&](Lanes& lanes, int64_t i, auto count) JAXLP_INLINE_LAMBDA {
     sources.logits.PrefetchAfter(i);
     if (kTangent && sources.tangent.data) sources.tangent.PrefetchAfter(i);
-    if (has_mass) sources.targets.PrefetchAfter(i);
+    if (kReadsMass && sources.targets.data) sources.targets.PrefetchAfter(i);
     const loss::Logit<Vec> logit = {Load(block.u + i)};
     const auto x = loss::Element<M>::Of(logit.u, shift, scale, WeightsAt(block.weights, i, count),
-                                        has_mass ? Load(block.mass + i) : Vec{});
-    lanes.sums.Add(set, x);
+                                        kReadsMass ? Load(block.mass + i) : Vec{});
+    lanes.sums.Add(kSet, x);
     if constexpr (kAlso == Also::kKeepExponentials) Store(kept + i, x.e);
     if constexpr (kTangent) {
-      lanes.tangents.AddTangent(set, x, logit.UnlessMasked(Load(block.du + i)),
-                                has_mass ? Load(block.d_mass + i) : Vec{});
+      lanes.tangents.AddTangent(kSet, x, logit.UnlessMasked(Load(block.du + i)),
+                                kReadsMass ? Load(block.d_mass + i) : Vec{});
     }
   };
   const auto merge = [&](Lanes& lanes, const Lanes& other) JAXLP_INLINE_LAMBDA {
-    lanes.sums.Merge(set, other.sums);
-    if constexpr (kTangent) lanes.tangents.Merge(set, other.tangents);
+    lanes.sums.Merge(kSet, other.sums);
+    if constexpr (kTangent) lanes.tangents.Merge(kSet, other.tangents);
   };
 
   Lanes total;
@@ -77,7 +76,7 @@ JAXLP_INLINE void AddVectors(SumSet set, const Block<T> block, const Sources sou
     merge(total, even);
   }
   const auto fold = [&](auto& into, const loss::Sums<M, kSet>& lanes) JAXLP_INLINE_LAMBDA {
-    into.Update(set & kSet, [&](auto reducer, float sum) JAXLP_INLINE_LAMBDA {
+    into.Update(kSet, [&](auto reducer, float sum) JAXLP_INLINE_LAMBDA {
       return sum + SumOfLanes(lanes[reducer.kSum]);
     });
   };
@@ -110,7 +109,7 @@ class SumsOfBlock {
 
   void AddTo(Partial& partial) {
     const float top = Convert();
-    const Block<float> block = {Length(), u_.at,     du_.at, span_.Weights(rows_),
+    const Block block = {Length(), u_.at,     du_.at, span_.Weights(rows_),
                                 mass_.at, d_mass_.at};
 
     const int32_t label = rows_.labels[span_.row];
@@ -126,7 +125,7 @@ class SumsOfBlock {
     RaiseMax(partial, top);
 
     if (rows_.smoothing)
-      AddVectors<loss::kSmoothingSums, kAlso>(set_, block, sources_, s_, partial);
+      AddVectors<loss::kSmoothingSums, kAlso>(block, sources_, s_, partial);
     if (pivot >= 0) LeaveOut(pivot);
     AddExponentials(block, partial);
     if (kept_ && has_new_top) kept_[pivot] = 1;
@@ -140,7 +139,7 @@ class SumsOfBlock {
   static constexpr Also kAlso = kTangent ? Also::kTangents : Also::kNothing;
 
   int Length() const { return span_.length; }
-  bool HasTargets() const { return (set_ & loss::kTargetSums) != 0; }
+  bool HasMass() const { return (set_ & ~loss::kTopSums & ~loss::kSmoothingSums) != 0; }
 
   // Returns the largest u.
   JAXLP_INLINE float Convert() {
@@ -150,7 +149,7 @@ class SumsOfBlock {
       Widen(sources_.tangent, Length(), du_);
       if (rows_.IsShaped()) MultiplyBy(slopes_.at, RoundUp(Length(), kLanes), du_);
     }
-    if (HasTargets()) {
+    if (HasMass()) {
       const float* weights = span_.Weights(rows_);
       Widen(sources_.targets, Length(), mass_);
       if (weights) MultiplyBy(weights, Length(), mass_);
@@ -169,32 +168,31 @@ class SumsOfBlock {
   }
 
   JAXLP_INLINE loss::Held HeldAt(int index) const {
-    return {HasTargets() ? mass_.at[index] : 0, kTangent ? du_.at[index] : 0,
-            kTangent && HasTargets() ? d_mass_.at[index] : 0};
+    return {HasMass() ? mass_.at[index] : 0, kTangent ? du_.at[index] : 0,
+            kTangent && HasMass() ? d_mass_.at[index] : 0};
   }
 
   // A masked class without mass adds nothing.
   JAXLP_INLINE void LeaveOut(int index) {
     u_.Set(index, -kInfinity);
-    if (HasTargets()) mass_.Set(index, 0);
+    if (HasMass()) mass_.Set(index, 0);
   }
 
-  // The usual sets have loops of their own, without tests.
-  template <typename T>
-  JAXLP_INLINE void AddExponentials(const Block<T>& block, Partial& partial) const {
+  // The usual sets have loops of their own. The last loop has every other reducer.
+  JAXLP_INLINE void AddExponentials(const Block& block, Partial& partial) const {
     const SumSet set = set_ & ~loss::kSmoothingSums;
     const auto add = [&](auto constant) JAXLP_INLINE_LAMBDA {
       constexpr SumSet kSet = decltype(constant)::value;
       if constexpr (!kTangent) {
         if (kept_)
-          return AddVectors<kSet, Also::kKeepExponentials>(kSet, block, sources_, s_, partial,
+          return AddVectors<kSet, Also::kKeepExponentials>(block, sources_, s_, partial,
                                                            kept_);
       }
-      AddVectors<kSet, kAlso>(kSet, block, sources_, s_, partial);
+      AddVectors<kSet, kAlso>(block, sources_, s_, partial);
     };
     if (set == loss::kPlainSums) return add(std::integral_constant<SumSet, loss::kPlainSums>{});
     if (set == loss::kTopSums) return add(std::integral_constant<SumSet, loss::kTopSums>{});
-    AddVectors<loss::kAllSums & ~loss::kSmoothingSums, kAlso>(set, block, sources_, s_, partial);
+    AddVectors<loss::kAllSums & ~loss::kSmoothingSums, kAlso>(block, sources_, s_, partial);
   }
 
   const Rows& rows_;

@@ -70,10 +70,8 @@ class Comparison {
     if constexpr (!kMixed) {
       return {student, teacher, Forward(student, teacher, r)};
     } else {
-      const bool swap = beta_ < 0.5f;
-      const auto terms = Mixed(swap ? teacher : student, swap ? student : teacher, swap ? -r : r,
-                               swap ? beta_ : 1 - beta_);
-      if (!swap) return {student, teacher, terms};
+      if (beta_ >= 0.5f) return {student, teacher, Mixed(student, teacher, r, 1 - beta_)};
+      const DivergenceSums<Real> terms = Mixed(teacher, student, -r, beta_);
       return {student, teacher, {terms.divergence, terms.other_pull, terms.pull, -terms.excess}};
     }
   }
@@ -96,16 +94,17 @@ class Comparison {
   // The terms with `light` as the student, whose `share` of the mixture is at most a half. Nothing
   // then cancels, however small that share is. t = log(light / heavy).
   JAXLP_INLINE static DivergenceSums<Real> Mixed(Real light, Real heavy, Real t, float share) {
-    constexpr float kFarthest = 60;  // From here on, the mixture is share * light.
+    // From this t on, the mixture is share * light. So it is where `heavy` has underflowed.
+    constexpr float kFarthest = 40, kLargestRatio = 2.35385267e17f;
     const auto near = t * t < 1;
-    const Real limited = Min(t, M::Splat(kFarthest)), remainder = Remainder(t);
-    const Real beyond = Max(t - kFarthest, Real{});
-    const Real growth = near ? t + remainder : M::Exp2(limited * kLog2E) - 1;
+    const Real ratio = M::AtMost(M::Divide(light, heavy), kLargestRatio);
+    const Real limited = ratio == kLargestRatio ? M::Splat(kFarthest) : t;
+    const Real remainder = Remainder(t), growth = near ? t + remainder : ratio - 1;
     const Real mixed_growth = share * growth;
     const Real log_mixed = Log1p<M>(mixed_growth);  // log(mixture / heavy)
 
     const Real light_pull = share * light * UnlessZero(light, limited - log_mixed);
-    const Real heavy_pull = (share - 1) * heavy * UnlessZero(heavy, log_mixed + beyond);
+    const Real heavy_pull = (share - 1) * heavy * UnlessZero(heavy, log_mixed - M::AtMost(kFarthest - t, 0));
     // Each is (1 + y) * log(1 + y) - y, for its y.
     const Real own = M::Fma(growth, t, -remainder);
     const Real mixed = M::Fma(mixed_growth, log_mixed, -Remainder(log_mixed));

@@ -42,7 +42,7 @@ struct Element {
   }
 
   // For a product with `e`, which is 0 where `below` is infinite.
-  JAXLP_INLINE Real FiniteBelow() const { return below < -kLowest ? below : M::Splat(-kLowest); }
+  JAXLP_INLINE Real FiniteBelow() const { return M::AtMost(below, -kLowest); }
 };
 
 // A step of `max`.
