@@ -1,4 +1,4 @@
-// Transposes of squares of kLanes x kLanes words, on AVX2 and AVX-512.
+// Transposes of squares of kLanes x kLanes words.
 #pragma once
 
 #include "cc/cpu/simd.h"
@@ -35,7 +35,7 @@ JAXLP_INLINE void TransposeSquare(const float* from, int64_t from_stride, float*
   for (int i = 0; i < 16; ++i) _mm512_storeu_si512(to + i * to_stride, vectors[i]);
 }
 
-#else
+#elif JAXLP_ISA == JAXLP_AVX2
 
 // Shuffles across the halves of a vector are slow, so the loads do that part. Two perfect shuffles
 // within the halves do the rest.
@@ -59,6 +59,18 @@ JAXLP_INLINE void TransposeSquare(const float* from, int64_t from_stride, float*
     }
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) _mm256_storeu_ps(to + (column + i) * to_stride, __m256(rows[i]));
+  }
+}
+
+#else
+
+JAXLP_INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to,
+                                  int64_t to_stride) {
+  Vec rows[4];
+  for (int i = 0; i < 4; ++i) memcpy(&rows[i], from + i * from_stride, sizeof(Vec));
+  for (int i = 0; i < 4; ++i) {
+    const Vec column = {rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    memcpy(to + i * to_stride, &column, sizeof(Vec));
   }
 }
 

@@ -21,21 +21,26 @@ constexpr int kPrefetchBytes = 8192;
 
 // Columns [begin, begin + length) of a row.
 struct Span {
-  int32_t row;
-  int64_t begin, length;
+  int32_t row, begin, length;
 
   JAXLP_INLINE bool Holds(int32_t column) const {
     return begin <= column && column - begin < length;
   }
-  JAXLP_INLINE Span First(int64_t count) const { return {row, begin, Min(count, length)}; }
-  JAXLP_INLINE Span After(int64_t count) const { return {row, begin + count, length - count}; }
+  JAXLP_INLINE Span First(int32_t count) const { return {row, begin, Min(count, length)}; }
+  JAXLP_INLINE Span After(int32_t count) const {
+    const int32_t dropped = Min(count, length);
+    return {row, begin + dropped, length - dropped};
+  }
 
   // The part that has to be read.
   JAXLP_INLINE Span Live(const Rows& rows) const {
-    return First(rows.Skips(row) ? 0 : Max<int64_t>(rows.Classes() - begin, 0));
+    return First(rows.Skips(row) ? 0 : Max(rows.Classes() - begin, 0));
   }
   JAXLP_INLINE const float* Weights(const Rows& rows) const {
     return rows.class_weights ? rows.Weights(row) + begin : nullptr;
+  }
+  JAXLP_INLINE void* In(loss::Gradient gradient, const Rows& rows) const {
+    return static_cast<char*>(gradient.data) + (rows.Offset(row) + begin) * SizeOf(gradient.dtype);
   }
 };
 
@@ -61,11 +66,21 @@ struct Stream {
   JAXLP_INLINE const T* As() const {
     return static_cast<const T*>(data);
   }
+};
 
-  // The loops that compute call this, so that memory is busy while they run.
-  JAXLP_INLINE void PrefetchAfter(int64_t index) const {
-    Prefetch(data, index * SizeOf(dtype) + kPrefetchBytes);
-  }
+// The loops that compute ask for what a stream holds later, so that memory is busy while they run.
+class Prefetcher {
+ public:
+  // A null stream gives way to `otherwise`.
+  JAXLP_INLINE explicit Prefetcher(Stream stream, Stream otherwise = {})
+      : data_(stream.data ? stream.data : otherwise.data),
+        size_(SizeOf(stream.data ? stream.dtype : otherwise.dtype)) {}
+
+  JAXLP_INLINE void After(int64_t index) const { Prefetch(data_, index * size_ + kPrefetchBytes); }
+
+ private:
+  const void* data_;
+  int64_t size_;
 };
 
 // It has room for a vector of padding.
@@ -84,7 +99,8 @@ JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t index, Count count) {
   return weights ? Load(weights + index, count) : Keep(M::Splat(1), count, 0);
 }
 
-// As `ForEachVector`, but the last vector is whole if there is one. It then overlaps the one before.
+// As `ForEachVector`, but the last vector is whole if there is one. It then overlaps the one
+// before.
 template <typename Body>
 JAXLP_INLINE void CoverWithVectors(int64_t length, Body body) {
   const int64_t last = length - kLanes;
@@ -116,9 +132,12 @@ JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
 // Fills the last vector with zeros. A null stream is all zeros.
 [[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
   if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));
-  WithType(from.dtype, [&](auto type) {
+  WithType(from.dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
     const auto* stored = from.As<decltype(type)>();
-    CoverWithVectors(length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA { Store(to.at + i, Load(stored + i, count)); });
+    float* values = to.at;
+    CoverWithVectors(length, [=](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
+      Store(values + i, Load(stored + i, count));
+    });
   });
   Store(to.at + length, Vec{});
 }
@@ -143,7 +162,7 @@ JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u
 // The same for any logits. If the rows are shaped and `slopes` is not null, it gets du / dx.
 [[maybe_unused]] float Shape(const Rows& rows, Stream logits, int length, Floats& u,
                              Floats* slopes) {
-  return WithType(logits.dtype, [&](auto type) {
+  return WithType(logits.dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
     const auto* stored = logits.As<decltype(type)>();
     if (!rows.IsShaped()) return ShapeInto(stored, length, loss::Unshaped<M>(rows), u, nullptr);
     const loss::Shaper<M> shape(rows);
@@ -152,11 +171,32 @@ JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u
   });
 }
 
-// `values` times `factors`, of which nothing after `length` is read.
-JAXLP_INLINE void MultiplyBy(const float* factors, int length, Floats& values) {
-  ForEachVector(0, length, [&](int64_t i, auto count) {
-    Store(values.at + i, Load(values.at + i) * Load(factors + i, count));
+// Multiplies whole vectors of `values`, but reads no factor after `length`.
+[[maybe_unused]] void MultiplyBy(const float* factors, int length, float* values) {
+  ForEachVector(0, length, [=](int64_t i, auto count) {
+    Store(values + i, Load(values + i) * Load(factors + i, count));
   });
+}
+
+[[maybe_unused]] void Narrow(const Floats& from, int length, DType dtype, void* to) {
+  WithType(dtype, [&](auto type) {
+    auto* out = static_cast<decltype(type)*>(to);
+    const float* values = from.at;
+    CoverWithVectors(length, [=](int64_t i, auto count)
+                                 JAXLP_INLINE_LAMBDA { Store(out + i, Load(values + i), count); });
+  });
+}
+
+JAXLP_INLINE void StoreOne(DType dtype, void* array, int64_t index, float value) {
+  WithType(dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
+    const auto rounded = Round(type, M::Splat(value));
+    memcpy(static_cast<decltype(type)*>(array) + index, &rounded, sizeof(type));
+  });
+}
+
+JAXLP_INLINE void ZeroFrom(int64_t begin, int64_t end, DType dtype, void* array) {
+  if (begin < end)
+    memset(static_cast<char*>(array) + begin * SizeOf(dtype), 0, (end - begin) * SizeOf(dtype));
 }
 
 }  // namespace

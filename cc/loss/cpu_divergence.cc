@@ -12,12 +12,12 @@ using Compared = loss::Compared<Vec>;
 class SideBlock {
  public:
   SideBlock(const Rows& rows, Span block, bool needs_slopes)
-      : logits_(Stream::OfLogits(rows, block)), is_shaped_(rows.IsShaped()) {
-    Shape(rows, logits_, block.length, u_, needs_slopes ? &slopes_ : nullptr);
+      : ahead_(Stream::OfLogits(rows, block)), is_shaped_(rows.IsShaped()) {
+    Shape(rows, Stream::OfLogits(rows, block), block.length, u_, needs_slopes ? &slopes_ : nullptr);
   }
 
   JAXLP_INLINE Vec U(int64_t i) const {
-    logits_.PrefetchAfter(i);
+    ahead_.After(i);
     return Load(u_.at + i);
   }
 
@@ -27,7 +27,7 @@ class SideBlock {
   }
 
  private:
-  const Stream logits_;
+  const Prefetcher ahead_;
   const bool is_shaped_;
   Floats u_, slopes_;
 };
@@ -77,11 +77,12 @@ struct ValueScanner {
 };
 
 // The slopes of a row's divergence in s * u, or with `of_other` in s * u'.
-void WriteSlopes(const loss::Pair& pair, Span block, const SideBlock& student, const SideBlock& teacher,
-                 bool of_other, float pull, Floats& slopes) {
+void WriteSlopes(const loss::Pair& pair, Span block, const SideBlock& student,
+                 const SideBlock& teacher, bool of_other, float pull, Floats& slopes) {
   const auto write = [&](auto slope_of) JAXLP_INLINE_LAMBDA {
     Compare(pair, block.row, student, teacher, 0, block.length,
-            [&](int64_t i, const Compared& compared) JAXLP_INLINE_LAMBDA { Store(slopes.at + i, slope_of(compared)); });
+            [&](int64_t i, const Compared& compared)
+                JAXLP_INLINE_LAMBDA { Store(slopes.at + i, slope_of(compared)); });
   };
   if (of_other) return write([&](const Compared& compared) { return compared.OtherSlope(pull); });
   write([&](const Compared& compared) { return compared.Slope(pull); });
@@ -95,7 +96,7 @@ float Along(Stream tangent, int length, const SideBlock& side, const Floats& slo
   ForEachStretch(length, [&](int64_t begin, int64_t end) {
     Vec sum = {};
     for (int64_t i = begin; i < end; i += kLanes) {
-      tangent.PrefetchAfter(i);
+      Prefetcher(tangent).After(i);
       const loss::Logit<Vec> logit = side.Logit(i);
       sum += logit.UnlessMasked(Load(slopes.at + i) * logit.slope * Load(dx.at + i));
     }
@@ -117,12 +118,16 @@ struct TangentScanner {
     const SideBlock teacher(other, block, /*needs_slopes=*/args.other_tangent);
     Floats slopes;
     if (args.tangent) {
-      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/false, args.pull[block.row], slopes);
-      partial.slope += Along(Stream::Of(rows.dtype, args.tangent, rows, block), block.length, student, slopes);
+      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/false, args.pull[block.row],
+                  slopes);
+      partial.slope +=
+          Along(Stream::Of(rows.dtype, args.tangent, rows, block), block.length, student, slopes);
     }
     if (args.other_tangent) {
-      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/true, args.other_pull[block.row], slopes);
-      partial.slope += Along(Stream::Of(other.dtype, args.other_tangent, other, block), block.length, teacher, slopes);
+      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/true, args.other_pull[block.row],
+                  slopes);
+      partial.slope += Along(Stream::Of(other.dtype, args.other_tangent, other, block),
+                             block.length, teacher, slopes);
     }
   }
 

@@ -65,18 +65,16 @@ struct Chunk : loss::Projection {
   }
 };
 
-using Partial = SumsOfBlock<false>::Partial;
-
-// What is not constant in the `Partial` of one token and one block.
+// What a label as the pivot needs of the `Partial` of one token and one block.
 struct BlockSums {
   float max, rest, gap, weight;
 
-  static BlockSums Of(const Partial& partial) {
+  static BlockSums Of(const Partial<false>& partial) {
     const auto& sums = partial.sums;
     return {partial.max, sums[loss::kRest], sums[loss::kGap], sums[loss::kWeight]};
   }
-  Partial AsPartial() const {
-    Partial partial = {max};
+  Partial<false> AsPartial() const {
+    Partial<false> partial = {max};
     partial.sums[loss::kRest] = rest;
     partial.sums[loss::kGap] = gap;
     partial.sums[loss::kWeight] = weight;
@@ -85,10 +83,10 @@ struct BlockSums {
 };
 static_assert(sizeof(BlockSums) == Scratch::kPartialBytes);
 
-void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, int64_t column, int worker,
+void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, int32_t column, int worker,
                   BlockSums* partials) {
   const Panels head = {chunk.ScratchAt<uint32_t>(worker * Scratch::kPerWorker), kPass / 2};
-  const int64_t length = Min(kColumns, chunk.classes - column);
+  const int32_t length = Min(kColumns, chunk.classes - column);
   for (int64_t unit = 0; unit < chunk.depth; unit += kPass) {
     head.Pack(chunk.Head(column, unit), !chunk.head_transposed, Min(kPass, chunk.depth - unit),
               length);
@@ -101,11 +99,10 @@ void ForwardBlock(const loss::ForwardArgs& args, const Chunk& chunk, int64_t col
         ForEachVector(0, args.bias ? length : 0, [&](int64_t i, auto count) {
           Store(logits + i, Load(logits + i, count) + Load(args.bias + column + i, count), count);
         });
-        Partial partial;
+        Partial<false> partial;
         const Sources sources = {{DType::kF32, logits}};
         if (!chunk.rows.Skips(token))
-          SumsOfBlock<false>(args.loss.softmax, {token, column, length}, sources, /*kept=*/nullptr)
-              .AddTo(partial);
+          AddBlock(args.loss.softmax, {token, column, length}, sources, /*kept=*/nullptr, partial);
         partials[token] = BlockSums::Of(partial);
       }
     }
@@ -125,7 +122,7 @@ void Forward(Pool& pool, const loss::ForwardArgs& args) {
     for (int64_t token = begin; token < end; ++token) {
       const SumSet set = args.loss.softmax.Wanted();
       const float s = chunk.rows.RowScale(token);
-      Partial total;
+      Partial<false> total;
       for (int64_t block = 0; block < blocks && token < chunk.tokens; ++block)
         total.Merge(set, s, partials[block * chunk.tokens + token].AsPartial());
       loss::WriteRow(args.loss, token, total, chunk.LabelLogit(token));
@@ -175,16 +172,29 @@ class Backward {
     return {GradientAt(0, column), Scratch::kGradientStride, chunk_.tokens, length};
   }
 
+  // Zeros follow the last class.
   template <typename Shape>
-  void RunBlock(Shape, int64_t column, int worker) const {
+  void WriteGradient(Shape, Span span) const {
     const Rows& rows = chunk_.rows;
     const SumSet pulled = args_.loss.Pulled();
-    for (int32_t token = 0; token < chunk_.tokens; ++token) {  // Zeros follow the last class.
-      const auto cotangents = Cotangents::Read(args_.loss.cotangents, rows, args_.loss.max, token);
-      WriteGradient<float, BF16, Shape>(rows, pulled, cotangents, {token, column, kColumns},
-                                        chunk_.Logits(column, token), /*targets=*/nullptr,
-                                        GradientAt(token, column));
-    }
+    const auto cotangents = Cotangents::Read(args_.loss.cotangents, rows, args_.loss.max, span.row);
+    const float *logits = chunk_.Logits(span.begin, span.row), *weights = span.Weights(rows);
+    BF16* gradient = GradientAt(span.row, span.begin);
+    const auto write_classes = [&](Span live) {
+      const Elements elements = {
+          live.length, logits, weights, /*targets=*/nullptr, {DType::kF32, logits}};
+      PullVectors<float, BF16, Shape>(rows, pulled, InEachLane(cotangents), elements, gradient);
+    };
+    WriteSpan(rows, span, DType::kBF16, gradient, write_classes, [&](int32_t pivot) {
+      const int32_t index = pivot - span.begin;
+      return PivotGradient(rows, pulled, cotangents, {logits[index], weights ? weights[index] : 1});
+    });
+  }
+
+  template <typename Shape>
+  void RunBlock(Shape shape, int32_t column, int worker) const {
+    for (int32_t token = 0; token < chunk_.tokens; ++token)
+      WriteGradient(shape, {token, column, kColumns});
     const Matrix gradient = Gradient(column, Min(kColumns, chunk_.rows.width - column));
     if (args_.bias_gradient) WriteBiasGradient(gradient, column);
     if (args_.head_gradient) AddToHeadGradient(gradient, column, worker);

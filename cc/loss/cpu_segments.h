@@ -15,16 +15,17 @@ constexpr int64_t kShortestSegment = 8 * kBlock;
 // Long rows are cut so that a few of them can occupy every core. The cuts depend on the length
 // alone, and are made whether or not threads share the row, so the bits never change.
 struct Segments {
-  int64_t columns, length, count, cost;
+  int32_t columns, length;
+  int64_t count, cost;
 
-  Segments(const Rows& rows, int64_t columns)
+  Segments(const Rows& rows, int32_t columns)
       : columns(columns),
         length(RoundUp(Max<int64_t>(CeilDiv(columns, kLongestChain), kShortestSegment), kBlock)),
         count(Max<int64_t>(CeilDiv(columns, length), 1)),
         cost(Min(length, columns) * SizeOf(rows.dtype) + kRowOverhead) {}
 
   Span At(int64_t row, int64_t segment) const {
-    return {static_cast<int32_t>(row), segment * length, Min(length, columns - segment * length)};
+    return Span{static_cast<int32_t>(row), 0, columns}.After(segment * length).First(length);
   }
 };
 
@@ -57,19 +58,22 @@ typename Scanner::Partial ScanSpan(const Scanner& scanner, Span span) {
   if (span.length <= kShortestSegment) {
     ForEachBlock(span, [&](Span block) { scanner.Add(partial, block); });
   } else {
-    const int64_t half = RoundUp(span.length / 2, kBlock);
+    const int32_t half = RoundUp(span.length / 2, kBlock);
     partial = ScanSpan(scanner, span.First(half));
     scanner.Merge(partial, span.row, ScanSpan(scanner, span.After(half)));
   }
   return partial;
 }
 
-template <typename Scanner>
-JAXLP_INLINE auto ScanRow(const Scanner& scanner, const Segments& segments, int32_t row) {
-  auto total = ScanSpan(scanner, segments.At(row, 0));
+// Adds a row to a `total` of no columns, unless it is skipped.
+template <typename Scanner, typename Partial>
+JAXLP_INLINE void ScanRow(const Scanner& scanner, const Rows& rows, const Segments& segments,
+                          int32_t row, Partial& total) {
+  if (rows.Skips(row) || segments.columns == 0) return;
+  if (segments.columns <= kBlock) return scanner.Add(total, {row, 0, segments.columns});
+  total = ScanSpan(scanner, segments.At(row, 0));
   for (int64_t segment = 1; segment < segments.count; ++segment)
     scanner.Merge(total, row, ScanSpan(scanner, segments.At(row, segment)));
-  return total;
 }
 
 // Calls `finish(row, total)` for each row. The total of a skipped row is the default value.
@@ -89,17 +93,19 @@ void ScanRows(Pool& pool, const Rows& rows, loss::RowScratch scratch, const Scan
       }
     });
   }
-  const auto total_of = [&](int32_t row) {
-    if (rows.Skips(row)) return Partial{};
-    if (!shares_rows) return ScanRow(scanner, segments, row);
-    Partial total = partials[row * segments.count];
-    for (int64_t segment = 1; segment < segments.count; ++segment)
-      scanner.Merge(total, row, partials[row * segments.count + segment]);
-    return total;
-  };
   const int64_t row_cost = segments.count * (shares_rows ? kRowOverhead : segments.cost);
   ParallelFor(pool, rows.count, row_cost, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) finish(row, total_of(row));
+    for (int32_t row = begin; row < end; ++row) {
+      Partial total;
+      if (!shares_rows) {
+        ScanRow(scanner, rows, segments, row, total);
+      } else if (!rows.Skips(row)) {
+        total = partials[row * segments.count];
+        for (int64_t segment = 1; segment < segments.count; ++segment)
+          scanner.Merge(total, row, partials[row * segments.count + segment]);
+      }
+      finish(row, total);
+    }
   });
 }
 

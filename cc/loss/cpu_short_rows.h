@@ -1,161 +1,116 @@
-// The sums of short rows, one row to a lane. Taken by itself, such a row would spend its time
-// waiting for the folds across lanes.
+// The softmax kernels for a group of short rows.
 #pragma once
 
-#include "cc/loss/cpu_blocks.h"
-#include "cc/loss/sums.h"
+#include "cc/loss/cpu_gradient.h"
+#include "cc/loss/cpu_row_group.h"
+#include "cc/loss/cpu_sums.h"
 
 namespace jaxlp::cpu {
 namespace {
 
-// The kLanes rows from `first` on, or as many as there are.
-class ShortRows {
- public:
-  static constexpr int kMaxClasses = 4 * kLanes;
-  static constexpr loss::SumSet kSet = loss::kTopSums | loss::kSmoothingSums;
-
-  static bool Suit(const loss::Softmax& softmax) {
-    const Rows& rows = softmax.rows;
-    return rows.Classes() <= kMaxClasses && (softmax.Wanted() & ~kSet) == 0 &&
-           !(rows.smoothing && rows.class_weights);
-  }
-
-  // Reads the logits and finds their maxima.
-  ShortRows(const loss::Softmax& softmax, int64_t first)
-      : rows_(softmax.rows),
-        set_(softmax.Wanted()),
-        around_top_(softmax.around_top),
-        first_(first),
-        count_(Min<int64_t>(kLanes, rows_.count - first)),
-        classes_(rows_.Classes()),
-        labels_(Ints(Read(reinterpret_cast<const float*>(rows_.labels)))),
-        s_(Read(rows_.row_scale, 1)) {
-    const bool can_skip = rows_.skip_label == static_cast<int32_t>(rows_.skip_label);
-    skipped_ = can_skip ? labels_ == static_cast<int32_t>(rows_.skip_label) : Ints{};
-    Transpose(rows_.logits, u_);
-    if (rows_.IsShaped()) {
-      const loss::Shaper<M> shape(rows_);
-      for (int j = 0; j < classes_; ++j) {
-        const loss::Logit<Vec> logit = shape(u_[j]);
-        u_[j] = logit.u;
-        slopes_[j] = logit.slope;
-      }
-    }
-    Vec top = M::Splat(-kInfinity), label_logit = top;
-    Ints argmax = Ints{} + kMaxInt32;
-    for (int j = 0; j < classes_; ++j) {
-      argmax = u_[j] > top ? Ints{} + j : argmax;
-      top = Max(top, u_[j]);
-      label_logit = labels_ == j ? u_[j] : label_logit;
-    }
-    top_ = top;
-    argmax_ = argmax;
-    label_logit_ = label_logit;
-  }
-
-  // Writes all but `picked`. Returns `rest` with the label as the pivot.
-  Vec WriteSums(const loss::SumsArgs& args) const {
-    const bool around_top = around_top_ && !args.report_around_label;
-    const Ints pivot = around_top ? argmax_ : labels_;
-    loss::Sums<M, kSet> sums;
-    for (int j = 0; j < classes_; ++j) sums.Add(set_, ElementAt(j, pivot));
-
-    Write(args.max, Shift());
-    if (args.argmax) Write(reinterpret_cast<float*>(args.argmax), Vec(argmax_));
-    Write(args.sums, sums);
-    const Vec pivot_logit = around_top ? top_ : label_logit_;
-    Write(args.sums.pivot_logit, (0 <= pivot) & (pivot < classes_) ? pivot_logit : Vec{});
-    const Vec rest = sums[loss::kRest];
-    return around_top ? loss::RestAroundLabel<M>(rest, top_, label_logit_, s_) : rest;
-  }
-
-  void WriteTangents(const loss::TangentArgs& args) {
-    if (args.given_max) top_ = Max(top_, Read(args.given_max));
-    Vec dx[kMaxClasses], at_pivot = {};
-    Transpose(args.tangent, dx);
-    const Ints pivot = around_top_ ? argmax_ : labels_;
-    loss::Sums<M, kSet> tangents;
-    for (int j = 0; j < classes_; ++j) {
-      const Vec du =
-          loss::Logit<Vec>{u_[j]}.UnlessMasked(rows_.IsShaped() ? slopes_[j] * dx[j] : dx[j]);
-      tangents.AddTangent(set_, ElementAt(j, pivot), du);
-      at_pivot = pivot == j ? du : at_pivot;
-    }
-    Write(args.tangents, tangents);
-    Write(args.tangents.pivot_logit, at_pivot);
-  }
-
-  // `rest` is from `WriteSums`.
-  loss::Cotangents<M> CotangentsOf(const loss::Factors<loss::PerRow>& factors, Vec rest) const {
-    const loss::Factors<Vec> lanes = {Read(factors.nll), Read(factors.lse),
-                                      Read(factors.lse_squared), Read(factors.logit)};
-    return loss::CotangentsOf<M, loss::kAllSums>(lanes, Shift(), s_, rest, label_logit_);
-  }
-
- private:
-  JAXLP_INLINE Vec Shift() const { return Max(top_, M::Splat(kLowest)); }
-
-  JAXLP_INLINE loss::Element<M> ElementAt(int column, Ints pivot) const {
-    auto x = loss::Element<M>::Of(u_[column], Shift(), s_);
-    x.e = pivot == column ? Vec{} : x.e;
-    return x;
-  }
-
-  void Transpose(const void* array, Vec* to) const {
-    WithType(rows_.dtype, [&](auto type) {
-      using T = decltype(type);
-      static constexpr T kZeros[kMaxClasses] = {};
-      const int classes = classes_;
-      T columns[kMaxClasses][kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const bool is_read = lane < count_ && !skipped_[lane];
-        const T* row =
-            is_read ? static_cast<const T*>(array) + rows_.Offset(first_ + lane) : kZeros;
-#pragma GCC unroll 4
-        for (int j = 0; j < classes; ++j) columns[j][lane] = row[j];
-      }
-      for (int j = 0; j < classes; ++j) to[j] = Load(columns[j]);
-    });
-  }
-
-  // These two move bits, so they serve integers too.
-  Vec Read(const float* array) const {
-    Vec values = {};
-    count_ == kLanes ? memcpy(&values, array + first_, sizeof(values))
-                     : memcpy(&values, array + first_, count_ * sizeof(float));
-    return values;
-  }
-  void Write(float* array, Vec values) const {
-    if (!array) return;
-    values = skipped_ ? Vec{} : values;
-    count_ == kLanes ? memcpy(array + first_, &values, sizeof(values))
-                     : memcpy(array + first_, &values, count_ * sizeof(float));
-  }
-
-  Vec Read(loss::PerRow per_row, float absent = 0) const {
-    return per_row.values && per_row.stride ? Read(per_row.values)
-                                            : M::Splat(per_row.At(0, absent));
-  }
-
-  JAXLP_INLINE void Write(const loss::SumArrays<float>& arrays,
-                          const loss::Sums<M, kSet>& sums) const {
-    loss::Reducers<M>::ForEach(loss::kAllSums, [&](auto reducer) JAXLP_INLINE_LAMBDA {
-      Write(arrays.of[reducer.kSum], sums[reducer.kSum]);
-    });
-    Write(arrays.pivot_target, Vec{});
-  }
-
-  const Rows& rows_;
-  const loss::SumSet set_;
-  const bool around_top_;
-  const int64_t first_;
-  const int count_, classes_;
-  const Ints labels_;
-  const Vec s_;
-  Ints skipped_, argmax_;
-  Vec top_, label_logit_;
-  Vec u_[kMaxClasses], slopes_[kMaxClasses];
+// What the gradient of a loss needs to know of each row.
+struct AroundLabel {
+  Vec max, rest, label_logit;
 };
+
+JAXLP_INLINE void WriteSums(const RowGroup& group, const loss::SumArrays<float>& arrays,
+                            const loss::Sums<M>& sums, Vec pivot_logit, Vec pivot_target) {
+  loss::Reducers<M>::ForEach(loss::kAllSums, [&](auto reducer) JAXLP_INLINE_LAMBDA {
+    group.Write(arrays.of[reducer.kSum], sums[reducer.kSum]);
+  });
+  group.Write(arrays.pivot_logit, pivot_logit);
+  group.Write(arrays.pivot_target, pivot_target);
+}
+
+// Writes all results but `picked`.
+template <bool kTangent>
+AroundLabel SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
+                         const loss::TangentArgs* tangents) {
+  const loss::Softmax& softmax = args.softmax;
+  const Sources sources = Sources::Of(softmax, tangents, group.Flat());
+  SumsBlock<kTangent> flat, block;
+  Floats weights;
+  flat.set = block.set = softmax.Wanted();
+  flat.length = group.Flat().length;
+  block.length = group.AllSkipped() ? 0 : group.Classes() * kLanes;
+  block.weights = nullptr;
+  if (block.length > 0) {
+    flat.Convert(softmax.rows, sources, /*needs_slopes=*/false);
+    group.ToColumns(flat.u, block.u);
+    if (kTangent) group.ToColumns(flat.du, block.du);
+    if (ReadsMass(block.set)) group.ToColumns(flat.mass, block.mass);
+    if (ReadsMass(block.set) && kTangent) group.ToColumns(flat.d_mass, block.d_mass);
+    if ((block.set & ~loss::kTopSums) != 0) block.weights = group.ReadWeights(weights);
+    block.WeighMass();
+  }
+
+  Vec top = M::Splat(-kInfinity);
+  Ints argmax = Ints{} + kMaxInt32;
+  for (int i = 0; i < block.length; i += kLanes) {
+    const Vec u = Load(block.u.at + i);
+    if (softmax.around_top) argmax = u > top ? Ints{} + i / kLanes : argmax;
+    top = Max(top, u);
+  }
+  const Vec s = group.RowScale(),
+            label_logit = group.Gather(block.u.at, group.Labels(), -kInfinity);
+  Vec shift = M::AtLeast(top, kLowest);
+  if (kTangent && tangents->given_max) shift = Max(shift, group.Read(tangents->given_max));
+
+  const bool around_top = softmax.around_top && !args.report_around_label;
+  const Ints pivot = around_top ? argmax : group.Labels();
+  const auto at_pivot = [&](bool exists, const Floats& values) JAXLP_INLINE_LAMBDA {
+    return exists ? group.Gather(values.at, pivot, 0) : Vec{};
+  };
+  const loss::Logit<Vec> logit = {group.IsClass(pivot) ? (around_top ? top : label_logit) : Vec{}};
+  const Vec mass = at_pivot(ReadsMass(block.set), block.mass);
+
+  loss::Sums<M> sums, d_sums;
+  const auto take = [&](SumSet set, const auto& values, const auto& slopes) JAXLP_INLINE_LAMBDA {
+    sums.Update(set, [&](auto reducer, Vec) JAXLP_INLINE_LAMBDA { return values[reducer.kSum]; });
+    d_sums.Update(set, [&](auto reducer, Vec) JAXLP_INLINE_LAMBDA { return slopes[reducer.kSum]; });
+  };
+  block.SumSmoothing(sources, shift, s, take);
+  group.ForEachAt(pivot, [&](int, int index) JAXLP_INLINE_LAMBDA { block.LeaveOut(index); });
+  block.SumOthers(sources, shift, s, /*kept=*/nullptr, take);
+
+  group.Write(args.max, shift);
+  group.Write(args.argmax, argmax);
+  WriteSums(group, args.sums, sums, logit.u, mass);
+  if (kTangent) {
+    WriteSums(group, tangents->tangents, d_sums, logit.UnlessMasked(at_pivot(true, block.du)),
+              at_pivot(ReadsMass(block.set), block.d_mass));
+  }
+  const Vec rest = sums[loss::kRest];
+  return {shift, around_top ? loss::RestAroundLabel<M>(rest, top, label_logit, s) : rest,
+          label_logit};
+}
+
+// The gradient of the logits, but for the terms of picks.
+void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet pulled,
+                   const loss::Cotangents<M>& cotangents, loss::Gradient gradient) {
+  const Rows& rows = softmax.rows;
+  Floats columns, weights_columns, targets;
+  if (!group.AllSkipped()) {
+    group.ReadColumns(rows.dtype, rows.logits, columns);
+    const float* weights =
+        (pulled & ~loss::kTopSums) != 0 ? group.ReadWeights(weights_columns) : nullptr;
+    if (HasTargets(pulled)) group.ReadColumns(softmax.targets_dtype, softmax.targets, targets);
+    const loss::Column<Vec> pivot = {
+        group.Gather(columns.at, group.Labels(), 0),
+        weights ? group.Gather(weights, group.Labels(), 0) : M::Splat(1)};
+    loss::WithShaper<M>(rows, [&](auto shape) {
+      const Vec at_pivot = cotangents.OfSpecialLogit(pulled, shape, pivot, /*is_pivot=*/true);
+      const Stream ahead = Stream::OfLogits(rows, group.Flat());
+      PullVectors<float, float, decltype(shape)>(
+          rows, pulled, cotangents,
+          {group.Classes() * kLanes, columns.at, weights, targets.at, ahead, ahead}, columns.at);
+      group.ForEachAt(group.Labels(), [&](int lane, int index) JAXLP_INLINE_LAMBDA {
+        columns.at[index] = at_pivot[lane];
+      });
+    });
+  }
+  group.WriteColumns(columns, gradient);
+}
 
 }  // namespace
 }  // namespace jaxlp::cpu

@@ -1,5 +1,8 @@
-// Adds a block of a row to the softmax sums: one pass for its maximum, then one for the reducers.
+// Runs the reducers over a block of floats, lane by lane. The lanes may be columns of one row, or
+// each a row of its own.
 #pragma once
+
+#include <utility>
 
 #include "cc/loss/cpu_blocks.h"
 #include "cc/loss/partial.h"
@@ -12,77 +15,139 @@ using loss::SumSet;
 // What a block is made from. All but the logits may be null.
 struct Sources {
   Stream logits, tangent, targets, targets_tangent;
-};
 
-// What the reducers read. Whole vectors of all but the weights can be read.
-struct Block {
-  int length;
-  const float* u;
-  const float* du;  // It may be anything where u is -inf.
-  const float *weights, *mass, *d_mass;
-};
-
-enum class Also { kNothing, kTangents, kKeepExponentials };
-
-// Adds to the sums in kSet. With kKeepExponentials, `kept` gets whole vectors of e.
-template <SumSet kSet, Also kAlso, typename Partial>
-JAXLP_INLINE void AddVectors(const Block block, const Sources sources, float s,
-                             Partial& partial, float* kept = nullptr) {
-  constexpr bool kTangent = kAlso == Also::kTangents;
-  constexpr bool kReadsWeights = (kSet & ~loss::kTopSums & ~loss::kTargetSums) != 0;
-  struct Lanes {
-    loss::Sums<M, kSet> sums, tangents;
-  };
-  constexpr bool kReadsMass = (kSet & loss::kTargetSums) != 0;
-  const Vec shift = M::Splat(partial.Shift()), scale = M::Splat(s);
-
-  const auto add = [&](Lanes& lanes, int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-    sources.logits.PrefetchAfter(i);
-    if (kTangent && sources.tangent.data) sources.tangent.PrefetchAfter(i);
-    if (kReadsMass && sources.targets.data) sources.targets.PrefetchAfter(i);
-    const loss::Logit<Vec> logit = {Load(block.u + i)};
-    const auto x = loss::Element<M>::Of(logit.u, shift, scale, WeightsAt(block.weights, i, count),
-                                        kReadsMass ? Load(block.mass + i) : Vec{});
-    lanes.sums.Add(kSet, x);
-    if constexpr (kAlso == Also::kKeepExponentials) Store(kept + i, x.e);
-    if constexpr (kTangent) {
-      lanes.tangents.AddTangent(kSet, x, logit.UnlessMasked(Load(block.du + i)),
-                                kReadsMass ? Load(block.d_mass + i) : Vec{});
-    }
-  };
-  const auto merge = [&](Lanes& lanes, const Lanes& other) JAXLP_INLINE_LAMBDA {
-    lanes.sums.Merge(kSet, other.sums);
-    if constexpr (kTangent) lanes.tangents.Merge(kSet, other.tangents);
-  };
-
-  Lanes total;
-  const int64_t length = kReadsWeights ? block.length : RoundUp(block.length, kLanes);
-  for (int64_t i = 0; i < length;) {
-    // Two chains, so that an addition does not wait for the one before it.
-    Lanes even, odd;
-    const int64_t end = Min<int64_t>(i + 2 * kLanes * kLongestChain, length);
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      add(even, i, Whole{});
-      add(odd, i + kLanes, Whole{});
-    }
-    for (; i < end; i += kLanes) {
-      if constexpr (kReadsWeights) {
-        add(even, i, static_cast<int>(Min<int64_t>(end - i, kLanes)));
-      } else {
-        add(even, i, Whole{});
-      }
-    }
-    merge(even, odd);
-    merge(total, even);
+  JAXLP_INLINE static Sources Of(const loss::Softmax& softmax, const loss::TangentArgs* tangents,
+                                 Span span) {
+    const Rows& rows = softmax.rows;
+    const DType dtype = softmax.targets_dtype;
+    return {Stream::OfLogits(rows, span),
+            Stream::Of(rows.dtype, tangents ? tangents->tangent : nullptr, rows, span),
+            Stream::Of(dtype, softmax.targets, rows, span),
+            Stream::Of(dtype, tangents ? tangents->targets_tangent : nullptr, rows, span)};
   }
-  const auto fold = [&](auto& into, const loss::Sums<M, kSet>& lanes) JAXLP_INLINE_LAMBDA {
-    into.Update(kSet, [&](auto reducer, float sum) JAXLP_INLINE_LAMBDA {
-      return sum + SumOfLanes(lanes[reducer.kSum]);
-    });
-  };
-  fold(partial.sums, total.sums);
-  if constexpr (kTangent) fold(partial.tangents, total.tangents);
+};
+
+// The usual sums have loops of their own. One more loop has all the others, and reads the targets.
+JAXLP_INLINE constexpr bool ReadsMass(SumSet set) {
+  return (set & ~loss::kTopSums & ~loss::kSmoothingSums) != 0;
 }
+
+template <bool kTangent>
+struct SumsBlock {
+  int length;
+  SumSet set;
+  const float* weights;  // Null for ones.
+  Floats u, slopes, mass;
+  Floats du;  // It may be anything where u is -inf.
+  Floats d_mass;
+
+  // Fills the arrays that `set` needs, without the weights. Returns the largest u.
+  JAXLP_INLINE float Convert(const Rows& rows, const Sources& sources, bool needs_slopes) {
+    const float top =
+        Shape(rows, sources.logits, length, u, kTangent || needs_slopes ? &slopes : nullptr);
+    if (kTangent) Widen(sources.tangent, length, du);
+    if (kTangent && rows.IsShaped()) MultiplyBy(slopes.at, RoundUp(length, kLanes), du.at);
+    if (ReadsMass(set)) Widen(sources.targets, length, mass);
+    if (ReadsMass(set) && kTangent) Widen(sources.targets_tangent, length, d_mass);
+    return top;
+  }
+
+  JAXLP_INLINE void WeighMass() {
+    if (!weights || !ReadsMass(set)) return;
+    MultiplyBy(weights, length, mass.at);
+    if (kTangent) MultiplyBy(weights, length, d_mass.at);
+  }
+
+  JAXLP_INLINE loss::Held HeldAt(int index) const {
+    return {ReadsMass(set) ? mass.at[index] : 0, kTangent ? du.at[index] : 0,
+            ReadsMass(set) && kTangent ? d_mass.at[index] : 0};
+  }
+
+  // A masked class without mass adds nothing. The smoothing's sums have to be taken before this.
+  JAXLP_INLINE void LeaveOut(int index) {
+    u.Set(index, -kInfinity);
+    if (ReadsMass(set)) mass.Set(index, 0);
+  }
+
+  // These two call `use(set, sums, tangents)` with each lane's sums.
+  template <typename Use>
+  JAXLP_INLINE void SumSmoothing(const Sources& sources, Vec shift, Vec s, Use use) const {
+    if (loss::Has(set, loss::kGap))
+      Sum<loss::kSmoothingSums, false>(sources, shift, s, nullptr, use);
+  }
+
+  // If `kept` is not null, it gets whole vectors of e. That is for the usual sums only.
+  template <typename Use>
+  JAXLP_INLINE void SumOthers(const Sources& sources, Vec shift, Vec s, float* kept,
+                              Use use) const {
+    if (ReadsMass(set))
+      return Sum<loss::kAllSums & ~loss::kSmoothingSums, false>(sources, shift, s, kept, use);
+    const bool has_moment = loss::Has(set, loss::kMoment);
+    if constexpr (!kTangent) {
+      if (kept && has_moment) return Sum<loss::kTopSums, true>(sources, shift, s, kept, use);
+      if (kept) return Sum<loss::kPlainSums, true>(sources, shift, s, kept, use);
+    }
+    if (has_moment) return Sum<loss::kTopSums, false>(sources, shift, s, kept, use);
+    Sum<loss::kPlainSums, false>(sources, shift, s, kept, use);
+  }
+
+ private:
+  template <SumSet kSet>
+  struct Lanes {
+    loss::Sums<M, kSet> sums;
+    loss::Sums<M, kTangent ? kSet : 0> tangents;
+
+    JAXLP_INLINE void Merge(const Lanes& other) {
+      sums.Merge(kSet, other.sums);
+      tangents.Merge(kSet, other.tangents);
+    }
+  };
+
+  template <SumSet kSet, bool kKeeps, typename Use>
+  JAXLP_INLINE void Sum(const Sources& sources, Vec shift, Vec s, float* kept, Use use) const {
+    const Lanes<kSet> lanes = Loop<kSet, kKeeps>(sources, shift, s, kept);
+    use(kSet, lanes.sums, lanes.tangents);
+  }
+
+  template <SumSet kSet, bool kKeeps>
+  __attribute__((noinline)) Lanes<kSet> Loop(const Sources& sources, Vec shift, Vec s,
+                                             float* kept) const {
+    constexpr bool kIsSmoothing = kSet == loss::kSmoothingSums;
+    const Prefetcher logits(sources.logits), tangent(sources.tangent, sources.logits),
+        targets(sources.targets, sources.logits);
+    const auto add = [&](Lanes<kSet>& lanes, int64_t i, auto count) JAXLP_INLINE_LAMBDA {
+      if (!kIsSmoothing) logits.After(i);
+      if (!kIsSmoothing && kTangent) tangent.After(i);
+      if (ReadsMass(kSet)) targets.After(i);
+      const loss::Logit<Vec> logit = {Load(u.at + i)};
+      const auto x = loss::Element<M>::Of(logit.u, shift, s, WeightsAt(weights, i, count),
+                                          ReadsMass(kSet) ? Load(mass.at + i) : Vec{});
+      lanes.sums.Add(kSet, x);
+      lanes.tangents.AddTangent(kSet, x, logit.UnlessMasked(Load(du.at + i)),
+                                ReadsMass(kSet) ? Load(d_mass.at + i) : Vec{});
+      if (kKeeps) Store(kept + i, x.e);
+    };
+
+    // Only the weights lack padding, and the usual exponentials do not read them.
+    constexpr bool kNeedsCount = (kSet & ~loss::kTopSums) != 0;
+    const int64_t stop = kNeedsCount ? length : RoundUp(length, kLanes);
+    Lanes<kSet> total;
+    for (int64_t i = 0; i < stop;) {
+      Lanes<kSet> even, odd;  // Two chains, so that an addition does not wait for the last one.
+      const int64_t end = Min<int64_t>(i + 2 * kLanes * kLongestChain, stop);
+      for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+        add(even, i, Whole{});
+        add(odd, i + kLanes, Whole{});
+      }
+      if (i + kLanes <= end) add(even, std::exchange(i, i + kLanes), Whole{});
+      if (kNeedsCount && i < end) add(odd, i, static_cast<int>(end - i));
+      i = end;
+      even.Merge(odd);
+      total.Merge(even);
+    }
+    return total;
+  }
+};
 
 // The first index of a value that is there.
 JAXLP_INLINE int IndexOf(float value, const Floats& values) {
@@ -93,116 +158,52 @@ JAXLP_INLINE int IndexOf(float value, const Floats& values) {
 }
 
 template <bool kTangent>
-class SumsOfBlock {
- public:
-  using Partial = loss::Partial<Scalar, loss::kAllSums, kTangent>;
+using Partial = loss::Partial<Scalar, loss::kAllSums, kTangent>;
 
-  // If `kept` is not null, it gets whole vectors of e * du / dx, measured from the new maximum.
-  // Only the label's is left out. That needs a set without targets, and no tangent.
-  SumsOfBlock(const loss::Softmax& softmax, Span span, const Sources& sources, float* kept)
-      : rows_(softmax.rows),
-        set_(softmax.Wanted()),
-        span_(span),
-        sources_(sources),
-        s_(rows_.RowScale(span.row)),
-        kept_(kept) {}
+// Adds at most kBlock columns of a row to `partial`, in one pass for their maximum and one for the
+// exponentials. If `kept` is not null, it gets e * du / dx for all but the label, with e measured
+// from the new maximum.
+template <bool kTangent>
+JAXLP_INLINE void AddBlock(const loss::Softmax& softmax, Span span, const Sources& sources,
+                           float* kept, Partial<kTangent>& partial) {
+  const Rows& rows = softmax.rows;
+  const float s = rows.RowScale(span.row);
+  SumsBlock<kTangent> block;
+  block.length = span.length;
+  block.set = softmax.Wanted();
+  block.weights = span.Weights(rows);
+  const float top = block.Convert(rows, sources, /*needs_slopes=*/kept);
+  block.WeighMass();
 
-  void AddTo(Partial& partial) {
-    const float top = Convert();
-    const Block block = {Length(), u_.at,     du_.at, span_.Weights(rows_),
-                                mass_.at, d_mass_.at};
-
-    const int32_t label = rows_.labels[span_.row];
-    const bool around_top = partial.IsAroundTop(set_),
-               has_new_top = around_top && top > partial.max;
-    int pivot = !around_top && span_.Holds(label) ? label - span_.begin : -1;
-    if (has_new_top) {
-      pivot = IndexOf(top, u_);
-      partial.ReleaseTop(set_, s_);
-      partial.argmax = span_.begin + pivot;
-      partial.top = HeldAt(pivot);
-    }
-    RaiseMax(partial, top);
-
-    if (rows_.smoothing)
-      AddVectors<loss::kSmoothingSums, kAlso>(block, sources_, s_, partial);
-    if (pivot >= 0) LeaveOut(pivot);
-    AddExponentials(block, partial);
-    if (kept_ && has_new_top) kept_[pivot] = 1;
-    if (kept_ && rows_.IsShaped()) {
-      for (int i = 0; i < Length(); i += kLanes)
-        Store(kept_ + i, Load(kept_ + i) * Load(slopes_.at + i));
-    }
+  const int32_t label = rows.labels[span.row];
+  int pivot = !softmax.around_top && span.Holds(label) ? label - span.begin : -1;
+  if (softmax.around_top && top > partial.max) {
+    pivot = IndexOf(top, block.u);
+    partial.ReleaseTop(block.set, s);
+    partial.argmax = span.begin + pivot;
+    partial.top = block.HeldAt(pivot);
+  }
+  if (partial.max == -kInfinity) {
+    partial.max = top;  // Sums of nothing but -inf do not depend on the maximum.
+  } else if (top > partial.max) {
+    partial.RaiseMax(block.set, s, top);
   }
 
- private:
-  static constexpr Also kAlso = kTangent ? Also::kTangents : Also::kNothing;
-
-  int Length() const { return span_.length; }
-  bool HasMass() const { return (set_ & ~loss::kTopSums & ~loss::kSmoothingSums) != 0; }
-
-  // Returns the largest u.
-  JAXLP_INLINE float Convert() {
-    const float top =
-        Shape(rows_, sources_.logits, Length(), u_, kTangent || kept_ ? &slopes_ : nullptr);
-    if (kTangent) {
-      Widen(sources_.tangent, Length(), du_);
-      if (rows_.IsShaped()) MultiplyBy(slopes_.at, RoundUp(Length(), kLanes), du_);
-    }
-    if (HasMass()) {
-      const float* weights = span_.Weights(rows_);
-      Widen(sources_.targets, Length(), mass_);
-      if (weights) MultiplyBy(weights, Length(), mass_);
-      if (kTangent) Widen(sources_.targets_tangent, Length(), d_mass_);
-      if (kTangent && weights) MultiplyBy(weights, Length(), d_mass_);
-    }
-    return top;
-  }
-
-  JAXLP_INLINE void RaiseMax(Partial& partial, float top) const {
-    if (partial.max == -kInfinity) {
-      partial.max = top;  // Sums of nothing but -inf do not depend on the maximum.
-    } else if (top > partial.max) {
-      partial.RaiseMax(set_, s_, top);
-    }
-  }
-
-  JAXLP_INLINE loss::Held HeldAt(int index) const {
-    return {HasMass() ? mass_.at[index] : 0, kTangent ? du_.at[index] : 0,
-            kTangent && HasMass() ? d_mass_.at[index] : 0};
-  }
-
-  // A masked class without mass adds nothing.
-  JAXLP_INLINE void LeaveOut(int index) {
-    u_.Set(index, -kInfinity);
-    if (HasMass()) mass_.Set(index, 0);
-  }
-
-  // The usual sets have loops of their own. The last loop has every other reducer.
-  JAXLP_INLINE void AddExponentials(const Block& block, Partial& partial) const {
-    const SumSet set = set_ & ~loss::kSmoothingSums;
-    const auto add = [&](auto constant) JAXLP_INLINE_LAMBDA {
-      constexpr SumSet kSet = decltype(constant)::value;
-      if constexpr (!kTangent) {
-        if (kept_)
-          return AddVectors<kSet, Also::kKeepExponentials>(block, sources_, s_, partial,
-                                                           kept_);
-      }
-      AddVectors<kSet, kAlso>(block, sources_, s_, partial);
-    };
-    if (set == loss::kPlainSums) return add(std::integral_constant<SumSet, loss::kPlainSums>{});
-    if (set == loss::kTopSums) return add(std::integral_constant<SumSet, loss::kTopSums>{});
-    AddVectors<loss::kAllSums & ~loss::kSmoothingSums, kAlso>(block, sources_, s_, partial);
-  }
-
-  const Rows& rows_;
-  const SumSet set_;
-  const Span span_;
-  const Sources& sources_;
-  const float s_;
-  float* const kept_;
-  Floats u_, slopes_, du_, mass_, d_mass_;
-};
+  const auto fold = [&](SumSet set, const auto& sums, const auto& tangents) JAXLP_INLINE_LAMBDA {
+    partial.sums.Update(set, [&](auto reducer, float sum) JAXLP_INLINE_LAMBDA {
+      return sum + SumOfLanes(sums[reducer.kSum]);
+    });
+    partial.tangents.Update(set, [&](auto reducer, float sum) JAXLP_INLINE_LAMBDA {
+      return sum + SumOfLanes(tangents[reducer.kSum]);
+    });
+  };
+  const Vec shift = M::Splat(partial.Shift());
+  block.SumSmoothing(sources, shift, M::Splat(s), fold);
+  if (pivot >= 0) block.LeaveOut(pivot);
+  block.SumOthers(sources, shift, M::Splat(s), kept, fold);
+  if (kept && softmax.around_top && pivot >= 0) kept[pivot] = 1;
+  if (kept && rows.IsShaped()) MultiplyBy(block.slopes.at, RoundUp(span.length, kLanes), kept);
+}
 
 }  // namespace
 }  // namespace jaxlp::cpu

@@ -104,7 +104,8 @@ class Comparison {
     const Real log_mixed = Log1p<M>(mixed_growth);  // log(mixture / heavy)
 
     const Real light_pull = share * light * UnlessZero(light, limited - log_mixed);
-    const Real heavy_pull = (share - 1) * heavy * UnlessZero(heavy, log_mixed - M::AtMost(kFarthest - t, 0));
+    const Real heavy_pull =
+        (share - 1) * heavy * UnlessZero(heavy, log_mixed - M::AtMost(kFarthest - t, 0));
     // Each is (1 + y) * log(1 + y) - y, for its y.
     const Real own = M::Fma(growth, t, -remainder);
     const Real mixed = M::Fma(mixed_growth, log_mixed, -Remainder(log_mixed));

@@ -95,7 +95,14 @@ struct Cotangents {
                                       const float* max, int32_t row) {
     const auto read = [&](const float* array)
                           JAXLP_INLINE_LAMBDA { return M::Splat(array ? array[row] : 0); };
-    Cotangents found = {read(max), M::Splat(rows.RowScale(row))};
+    return Read(arrays, read(max), M::Splat(rows.RowScale(row)), read);
+  }
+
+  // `read(array)` gives this row's cotangent, or 0 for null.
+  template <typename Reader>
+  JAXLP_INLINE static Cotangents Read(const SumArrays<const float>& arrays, Real max, Real s,
+                                      Reader read) {
+    Cotangents found = {max, s};
     found.sums.Update(kSet, [&](auto reducer, Real)
                                 JAXLP_INLINE_LAMBDA { return read(arrays.of[reducer.kSum]); });
     found.pivot_logit = read(arrays.pivot_logit);
