@@ -195,7 +195,7 @@ class Backward {
   void RunBlock(Shape shape, int32_t column, int worker) const {
     for (int32_t token = 0; token < chunk_.tokens; ++token)
       WriteGradient(shape, {token, column, kColumns});
-    const Matrix gradient = Gradient(column, Min(kColumns, chunk_.rows.width - column));
+    const Matrix gradient = Gradient(column, Min<int64_t>(kColumns, chunk_.rows.width - column));
     if (args_.bias_gradient) WriteBiasGradient(gradient, column);
     if (args_.head_gradient) AddToHeadGradient(gradient, column, worker);
     if (args_.hidden_gradient) {
