@@ -1,7 +1,7 @@
 # `bazel build //...` makes the extension modules under bazel-bin/jaxlp; `bazel test //...` runs the
 # C++ tests. Sources are found by the same patterns as in CMakeLists.txt.
 
-load("@local_tools//:found.bzl", "JAXLIB_VERSION", "NVCC")
+load("@local_tools//:found.bzl", "ARCHITECTURES", "JAXLIB_VERSION", "NVCC")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
 package(default_visibility = ["//visibility:public"])
@@ -51,18 +51,11 @@ cc_binary(
 
 # The rest exists only where nvcc is found.
 
-ARCHITECTURES = ["75", "80", "90", "100", "120"]
-
-# The PTX is the oldest, so that the driver can compile it for any other card from Turing on.
-OLDEST = ARCHITECTURES[0]
-
-# As CMake writes it, where "-real" means machine code without PTX.
-ARCHITECTURE_LIST = " ".join([OLDEST] + [number + "-real" for number in ARCHITECTURES[1:]])
-
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--ftz=true", "-Xcompiler=-fPIC,-fvisibility=hidden"] + [
-    "-gencode=arch=compute_%s,code=sm_%s" % (number, number)
-    for number in ARCHITECTURES
-] + ["-gencode=arch=compute_%s,code=compute_%s" % (OLDEST, OLDEST)]
+    "-gencode=arch=compute_{0},code={1}_{0}".format(name.removesuffix("-real"), kind)
+    for name in ARCHITECTURES
+    for kind in (["sm"] if name.endswith("-real") else ["sm", "compute"])
+]
 
 [genrule(
     name = source + "_object",
@@ -76,7 +69,7 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--ftz=true", "-Xcompiler=-fP
     srcs = glob(["cc/ffi/cuda_*.cc"]) + [source + ".pic.o" for source in CUDA_KERNELS],
     copts = COPTS,
     linkshared = True,
-    local_defines = VERSION + ["JAXLP_CUDA_ARCHITECTURES='\"%s\"'" % ARCHITECTURE_LIST],
+    local_defines = VERSION + ["JAXLP_CUDA_ARCHITECTURES='\"%s\"'" % " ".join(ARCHITECTURES)],
     deps = [":headers", "@local_tools//:cuda_headers", "@local_tools//:cuda_runtime", "@local_tools//:python"],
 ) for _ in [NVCC] if NVCC]
 

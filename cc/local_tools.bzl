@@ -6,6 +6,10 @@ print(sysconfig.get_path("include"), pybind11.get_include(), jaxlib.__path__[0] 
       jaxlib.version.__version__, sep="\\n")
 """
 
+# In CMake's notation, where "-real" means machine code without PTX. The PTX is the oldest, so that
+# the driver can compile it for any other card from Turing on.
+_ARCHITECTURES = "75;80-real;90-real;100-real;120-real"
+
 _BUILD = """
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
@@ -42,6 +46,8 @@ def _local_tools(ctx):
         steps = ctx.execute([nvcc, "--dryrun", "-E", "-x", "cu", "/dev/null"]).stderr
         ctx.symlink(steps.split("#$ TOP=")[1].splitlines()[0], "cuda")
     ctx.file("BUILD", _BUILD)
-    ctx.file("found.bzl", "JAXLIB_VERSION = %r\nNVCC = %r\n" % (version, str(nvcc or "")))
+    architectures = ctx.os.environ.get("CUDAARCHS") or _ARCHITECTURES
+    found = {"JAXLIB_VERSION": version, "NVCC": str(nvcc or ""), "ARCHITECTURES": architectures.split(";")}
+    ctx.file("found.bzl", "".join(["%s = %r\n" % item for item in found.items()]))
 
-local_tools = repository_rule(_local_tools, environ = ["JAXLP_CUDA", "PATH"], local = True)
+local_tools = repository_rule(_local_tools, environ = ["CUDAARCHS", "JAXLP_CUDA", "PATH"], local = True)

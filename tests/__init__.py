@@ -22,3 +22,8 @@ if emulator := os.environ.get("JAXLP_TEST_EMULATOR"):
     spec = importlib.util.spec_from_file_location("jaxlp._cpu", emulator)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
+
+from jaxlp._loss import on_rows  # noqa: E402  It loads the kernels.
+
+# On a GPU, small cases have to reach the kernels too.
+FEW_CLASSES, on_rows.FEW_CLASSES = on_rows.FEW_CLASSES, 0

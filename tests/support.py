@@ -88,6 +88,9 @@ class TestCase(parameterized.TestCase):
 
     def setUp(self):
         super().setUp()
+        other_kernels = os.environ.get("JAXLP_TEST_EMULATOR") or os.environ.get("JAXLP_CPU_ISA")
+        if other_kernels and "jaxlp.reference" in self.id():  # The id shows a test's parameters.
+            self.skipTest("the reference runs no kernels")
         quick = not self.optimized and jax.default_backend() == "cpu"
         jax.config.update("jax_disable_most_optimizations", quick)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import pathlib
+import re
 
 import jax
 import numpy as np
@@ -13,11 +14,12 @@ from jax.sharding import AxisType
 
 import jaxlp
 from jaxlp._core import backends, partitioning
-from tests import hlo, support
+from jaxlp._loss import on_rows
+from tests import FEW_CLASSES, hlo, support
+from tests.operations import catalog, costs_test
 from tests.support import BF16, F32
 
 TOKENS, CLASSES, DEPTH = 8192, 128256, 4096
-LOSS = {"cross_entropy_statistics", "cross_entropy_gradient"}
 
 
 @functools.cache
@@ -35,6 +37,15 @@ def compile_for_one(function, *types, **options):
         .lower(*(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types))
         .compile()
     )
+
+
+def entry(compiled):
+    return compiled.as_text().partition("\nENTRY ")[2]
+
+
+def launches(compiled):
+    """The lines of the program's top level that each start a kernel."""
+    return re.findall(r".* (?:fusion|custom-call|copy)\(.*", entry(compiled))
 
 
 def tied_loss(table, ids):
@@ -62,15 +73,53 @@ class H100CompileTest(support.TestCase):
         compiled = compile_for_one(function, *types, **options)
         self.assertEqual(support.kernels_in(compiled.as_text()), set(kernels))
         self.assertLessEqual(compiled.memory_analysis().temp_size_in_bytes, scratch)
-        return compiled.memory_analysis().temp_size_in_bytes
+        return compiled
 
     @support.with_dtypes()
-    def test_loss(self, dtype):
+    def test_loss_reads_its_logits_once_in_few_launches(self, dtype):
         logits, labels = ((TOKENS, CLASSES), dtype), ((TOKENS,), np.int32)
-        self.check(["cross_entropy_statistics"], 2**20, jaxlp.cross_entropy, logits, labels)
-        self.check(LOSS, 2**20, jax.value_and_grad(jaxlp.cross_entropy), logits, labels)
-        kernels = "cross_entropy_statistics", "cross_entropy_tangent"
-        self.check(kernels, 2**20, with_tangent(jaxlp.cross_entropy), logits, labels, logits)
+        for kernel, most_launches, function, more in (
+            ("softmax", 3, jaxlp.cross_entropy, []),
+            ("softmax_with_gradient", 4, jax.value_and_grad(jaxlp.cross_entropy), []),
+            ("softmax_with_tangent", 3, with_tangent(jaxlp.cross_entropy), [logits]),
+        ):
+            compiled = self.check([kernel], 2**20, function, logits, labels, *more)
+            found = launches(compiled)
+            self.assertLessEqual(len(found), most_launches, found)
+            (name,) = re.findall(r"(%\S+) = \S+ parameter\(0\)", entry(compiled))
+            self.assertLen([line for line in found if re.search(rf"{name}[,)]", line)], 1)
+
+    def test_hessian_product_of_the_loss(self):
+        logits, labels = ((TOKENS, CLASSES), BF16), ((TOKENS,), np.int32)
+
+        def product(*arguments):
+            return with_tangent(jax.grad(jaxlp.cross_entropy))(*arguments)[1]
+
+        self.check(
+            ["softmax_with_tangent", "softmax_curvature"], 2**21, product, logits, labels, logits
+        )
+
+    def test_few_classes_go_to_xla(self):
+        tokens = 2**22
+        step = jax.value_and_grad(jaxlp.cross_entropy)
+        with absltest.mock.patch.object(on_rows, "FEW_CLASSES", FEW_CLASSES):
+            self.check([], 24 * tokens, step, ((tokens, 10), BF16), ((tokens,), np.int32))
+
+    @parameterized.parameters(
+        ("log_probs", ["softmax", "softmax_gradient"]),
+        ("soft_targets", ["softmax", "softmax_gradient"]),
+        ("divergence", ["softmax", "divergence", "divergence_gradient"]),
+        ("top_k", ["top_k", "softmax", "softmax_gradient"]),
+    )
+    def test_functions_of_logits(self, name, kernels):
+        for depth, scratch in ((None, 2**25), (256, 3 * 2**30)):
+            job = catalog.logits_job(name, TOKENS, CLASSES, depth)
+
+            def step(*arrays, job=job):
+                x = dict(zip(job.types, arrays, strict=True))
+                return costs_test.gradients(lambda x: job.function(**x), job.moving)(x)
+
+            self.check(kernels, scratch, step, *((t.shape, t.dtype) for t in job.types.values()))
 
     @support.with_dtypes()
     def test_lookup_and_bags(self, dtype):
@@ -102,22 +151,22 @@ class H100CompileTest(support.TestCase):
         )
         limit = 16.8e9 / 3  # A third of what plain JAX takes.
         for tokens in (32768, 131072):
-            scratch = self.check(
-                LOSS,
+            compiled = self.check(
+                ["softmax_with_gradient"],
                 limit,
                 step,
                 ((tokens, DEPTH), BF16),
                 head,
                 ((tokens,), np.int32),
             )
-            limit = (
-                scratch + (131072 - 32768) * DEPTH * 4.1
-            )  # Only the f32 gradient of `hidden` grows.
+            # Only the f32 gradient of `hidden` grows.
+            limit = compiled.memory_analysis().temp_size_in_bytes + (131072 - 32768) * DEPTH * 4.1
 
     def test_hessian_product_of_an_unaligned_head(self):
         product = with_tangent(jax.grad(tied_loss))
         table, ids = ((50257, 768), BF16), ((TOKENS,), np.int32)
-        kernels = *LOSS, "cross_entropy_tangent", "gather", "sum_rows"
+        kernels = {f"softmax_{name}" for name in ("with_tangent", "gradient", "curvature")}
+        kernels |= {"gather", "sum_rows"}
         self.check(kernels, 2 * TOKENS * 50257 * 2, product, table, ids, table)
 
     @parameterized.product(
@@ -136,7 +185,8 @@ class H100CompileTest(support.TestCase):
             .lower(*types)
             .compile()
         )
-        self.assertEqual(support.kernels_in(compiled.as_text()), {*LOSS, "gather", "sum_rows"})
+        loss = {"softmax_with_gradient"} if specs[1] == P() else {"softmax", "softmax_gradient"}
+        self.assertEqual(support.kernels_in(compiled.as_text()), {*loss, "gather", "sum_rows"})
         transfers = hlo.transfers(compiled)
         self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
         self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 3 * 512)

@@ -41,41 +41,43 @@ def derivatives(function):
     return run
 
 
+def problem(case, from_head, tokens=24, width=400, classes=397):
+    def side(depth):
+        if from_head:
+            return case.normal((tokens, depth)), case.normal((width, depth), scale=0.5)
+        return (case.normal((tokens, width), scale=2),)
+
+    point = (*side(8), 1 + case.rng.random(tokens, F32))
+    if not from_head:  # Equal tops on two devices, and a device that has only masked classes.
+        point[0][1, [0, classes - 1]] = 9
+        point[0][0, : width // 2] = -np.inf
+    ids = case.integers((tokens, 2), classes)
+    ids[0] = -100
+    tangent = jax.tree.map(lambda x: case.normal(x.shape, mean=1), point)
+    targets = case.rng.dirichlet(np.ones(width), tokens).astype(F32)
+    side_specs = (P("x"), P("y")) if from_head else (P("x", "y"),)
+    point_specs = (*side_specs, P("x"))
+    specs = point_specs, point_specs, side_specs, P("x", "y"), P("x")
+    function = functools.partial(objective, classes=classes)
+    return function, (point, tangent, side(4), targets, ids), specs
+
+
+def assert_as_the_reference(case, actual, function, arrays):
+    with jax.enable_x64():
+        wide = jax.tree.map(lambda x: oracle.f64(x) if x.dtype == F32 else x, arrays)
+        expected = jax.jit(derivatives(functools.partial(function, api=jaxlp.reference)))(*wide)
+    for found, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        if exact.dtype == np.int32:
+            case.assert_same(found, exact)
+        else:
+            allowance = "f32 gradient that changes sign"
+            case.assert_close(np.ravel(found), np.ravel(exact), allowance=allowance)
+
+
 class LogitsShardingTest(ShardingTestCase):
-    def logits_problem(self, from_head, tokens=24, width=400, classes=397):
-        def side(depth):
-            if from_head:
-                return self.normal((tokens, depth)), self.normal((width, depth), scale=0.5)
-            return (self.normal((tokens, width), scale=2),)
-
-        point = (*side(8), 1 + self.rng.random(tokens, F32))
-        if not from_head:  # Equal tops on two devices, and a device that has only masked classes.
-            point[0][1, [0, classes - 1]] = 9
-            point[0][0, : width // 2] = -np.inf
-        ids = self.integers((tokens, 2), classes)
-        ids[0] = -100
-        tangent = jax.tree.map(lambda x: self.normal(x.shape, mean=1), point)
-        targets = self.rng.dirichlet(np.ones(width), tokens).astype(F32)
-        side_specs = (P("x"), P("y")) if from_head else (P("x", "y"),)
-        point_specs = (*side_specs, P("x"))
-        specs = point_specs, point_specs, side_specs, P("x", "y"), P("x")
-        function = functools.partial(objective, classes=classes)
-        return function, (point, tangent, side(4), targets, ids), specs
-
-    def assert_as_the_reference(self, actual, function, arrays):
-        with jax.enable_x64():
-            wide = jax.tree.map(lambda x: oracle.f64(x) if x.dtype == F32 else x, arrays)
-            expected = jax.jit(derivatives(functools.partial(function, api=jaxlp.reference)))(*wide)
-        for found, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-            if exact.dtype == np.int32:
-                self.assert_same(found, exact)
-            else:
-                allowance = "f32 gradient that changes sign"
-                self.assert_close(np.ravel(found), np.ravel(exact), allowance=allowance)
-
     @parameterized.product(from_head=[False, True], kind=["auto", "explicit", "manual"])
     def test_equals_one_device_and_sends_no_logits(self, from_head, kind):
-        function, arrays, specs = self.logits_problem(from_head)
+        function, arrays, specs = problem(self, from_head)
         whole = function
         if kind == "manual":
 
@@ -86,14 +88,14 @@ class LogitsShardingTest(ShardingTestCase):
 
         mesh = make_mesh("auto" if kind == "manual" else kind)
         results, transfers = self.run_sharded(derivatives(whole), mesh, arrays, specs)
-        self.assert_as_the_reference(results, function, arrays)
+        assert_as_the_reference(self, results, function, arrays)
         self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
         # Apart from the head's gradient, there are a few values for each of a device's 12 tokens.
         self.assertLessEqual(max(t.size for t in transfers if t.size != 200 * 8), 12 * 8)
 
     @parameterized.parameters(False, True)
     def test_sizes_that_do_not_divide_the_mesh(self, from_head):
-        function, arrays, specs = self.logits_problem(from_head, tokens=7, width=5, classes=5)
+        function, arrays, specs = problem(self, from_head, tokens=7, width=5, classes=5)
 
         def constrained(*arrays):
             arrays = jax.tree.map(lambda x: jnp.exp(x) if x.dtype == F32 else x, arrays)
@@ -102,7 +104,7 @@ class LogitsShardingTest(ShardingTestCase):
             return derivatives(function)(*jax.lax.with_sharding_constraint(arrays, specs))
 
         results, _ = self.run_sharded(constrained, make_mesh("auto"), arrays, P())
-        self.assert_as_the_reference(results, function, arrays)
+        assert_as_the_reference(self, results, function, arrays)
 
     @parameterized.parameters("auto", "explicit")
     def test_teacher_of_another_width(self, kind):
