@@ -4,7 +4,7 @@ BIN := $(CURDIR)/build/venv/bin
 NATIVE := CMakeLists.txt $(wildcard cc/*/*.* cc/*/*/*.*)
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
 
-.PHONY: test test-cuda test-avx512 demo bench lint gpu-check
+.PHONY: test test-cuda test-avx512 demo bench lint gpu-check gpu-peers
 
 test: build/has-test
 	$(PYTEST) --ignore=tests/cuda --ignore=tests/avx512 $(ARGS)
@@ -25,7 +25,7 @@ demo: build/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
 
 bench: build/has-bench
-	$(BIN)/python -m bench $(ARGS)
+	PYTHONPATH=build/gpu-peers $(BIN)/python -m bench $(ARGS)
 
 lint: build/has-lint
 	$(BIN)/ruff check .
@@ -33,9 +33,13 @@ lint: build/has-lint
 	$(BIN)/mypy
 	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 $(BIN)/clang-format --dry-run --Werror
 
-# Offline, with the packages that the GPU host already has.
+# Offline, with the packages that the GPU host already has. Each call goes on where the last ended.
 gpu-check:
 	$(PYTHON) -m bench.gpu_check $(ARGS)
+
+# Needs the network. Take build/gpu-peers to an offline GPU host with the rest of the folder.
+gpu-peers:
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target build/gpu-peers liger-kernel==0.8.7
 
 $(BIN)/python:
 	$(PYTHON) -m venv build/venv

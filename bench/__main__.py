@@ -2,21 +2,42 @@
 
 import argparse
 import gc
-import json
 import os
 import pathlib
 import platform
 import re
 import sys
 import traceback
-from typing import Any
 
 import jax
 import torch
 
-from bench import cross_entropy, embedding, embedding_bag, linear_cross_entropy, timing
-from bench.workload import DEVICE, Workload
+from bench import (
+    contenders,
+    cross_entropy,
+    digest,
+    embedding,
+    embedding_bag,
+    linear_cross_entropy,
+    linear_post_training,
+    post_training,
+    records,
+    timing,
+)
+from bench.records import Record
+from bench.workload import DEVICE, Suite, Workload
 from jaxlp._core import backends
+
+
+def _suite() -> Suite:
+    return (
+        cross_entropy.suite()
+        | post_training.suite()
+        | embedding.suite()
+        | linear_cross_entropy.suite()
+        | linear_post_training.suite()
+        | embedding_bag.suite()
+    )
 
 
 def _hardware() -> str:
@@ -29,40 +50,73 @@ def _hardware() -> str:
     return f"{name}, {os.cpu_count()} cores, {backends.cpu.variant}"
 
 
-def _run(name: str, workload: Workload, copy_rate: float) -> dict[str, Any]:
-    contenders = timing.measure(workload)
-    print(name)
-    for contender, found in contenders.items():
-        seconds = found["seconds"]
-        rate, ratio = workload.least_bytes / seconds, seconds / contenders["jaxlp"]["seconds"]
+def _wall_times(workload: Workload, field: contenders.Field, copy_rate: float) -> Record:
+    found = {}
+    times = timing.wall_seconds(field.ready)
+    for name, contender in field.ready.items():
+        seconds = times[name]
+        found[name] = {
+            "seconds": seconds,
+            "scratch_bytes": contender.scratch_bytes,
+            "error": contender.error,
+            "compile_seconds": contender.compile_seconds,
+        }
+        rate = workload.least_bytes / seconds
         speed = f"{rate / 1e9:8.1f} GB/s {rate / copy_rate:5.0%} of a copy"
         if workload.flops:
             speed = f"{workload.flops / seconds / 1e9:8.0f} GFLOP/s"
         print(
-            f"  {contender:20}{seconds * 1e3:10.4f} ms {ratio:6.2f}x"
-            f" {speed}  scratch {found['scratch_bytes']:>14,} B  error {found['error']:.1e}",
-            flush=True,
+            f"  {name:28}{seconds * 1e3:10.4f} ms {seconds / times['jaxlp']:6.2f}x {speed}",
+            f" scratch {contender.scratch_bytes:>14,} B  error {contender.error:.1e}",
+            f" compiles in {contender.compile_seconds:.2f} s" if contender.compile_seconds else "",
         )
-    return {"least_bytes": workload.least_bytes, "flops": workload.flops, "contenders": contenders}
+    return found
+
+
+def _kernel_times(field: contenders.Field) -> Record:
+    found = {name: timing.kernel_time(contender) for name, contender in field.ready.items()}
+    for name, time in found.items():
+        print(f"  {name:28}{time['seconds'] * 1e3:10.4f} ms in {time['launches']:g} launches")
+    return found
+
+
+def _row(workload: Workload, copy_rate: float, arguments: argparse.Namespace) -> Record:
+    field = contenders.prepare(workload, arguments.alone)
+    found = _kernel_times(field) if arguments.kernels else _wall_times(workload, field, copy_rate)
+    for name, reason in field.missing.items():
+        print(f"  {name:28}missing: {reason}")
+    for name, reason in field.failed.items():
+        print(f"  {name:28}FAILED: {reason}")
+    return {
+        "kernels": digest.of_kernels(DEVICE),
+        "copy_bytes_per_second": copy_rate,
+        "least_bytes": workload.least_bytes,
+        "flops": workload.flops,
+        "contenders": found,
+        "missing": field.missing,
+        "failed": field.failed,
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regex over workloads' names")
     parser.add_argument("--json", type=pathlib.Path, help="where to write the results")
-    arguments = parser.parse_args()
-    suite = (
-        cross_entropy.suite()
-        | embedding.suite()
-        | linear_cross_entropy.suite()
-        | embedding_bag.suite()
+    parser.add_argument("--alone", action="store_true", help="leave out all contenders but jaxlp")
+    parser.add_argument(
+        "--kernels", action="store_true", help="measure the GPU's kernels instead of wall time"
     )
+    arguments = parser.parse_args()
+    suite = _suite()
     names = [name for name in suite if re.search(arguments.pattern, name)]
     if not names:
         parser.error("the pattern matches none of:\n" + "\n".join(suite))
+    if arguments.kernels and DEVICE != "cuda":
+        parser.error("--kernels needs a GPU")
 
     copy_rate = timing.copy_bytes_per_second()
-    results: dict[str, Any] = {
+    rows: Record = {}
+    results = {
         "hardware": _hardware(),
         "versions": {
             "python": platform.python_version(),
@@ -70,20 +124,22 @@ def main() -> int:
             "torch": torch.__version__,
         },
         "copy_bytes_per_second": copy_rate,
-        "workloads": {},
+        "suite": list(suite),
+        "kernel_times" if arguments.kernels else "workloads": rows,
     }
     print(f"{results['hardware']}: a copy moves {copy_rate / 1e9:.0f} GB/s")
     for name in names:
+        print(name, flush=True)
         torch.manual_seed(0)
         try:
-            results["workloads"][name] = _run(name, suite[name](), copy_rate)
+            rows[name] = _row(suite[name](), copy_rate, arguments)
         except RuntimeError:  # Out of memory, say. The others still count.
-            print(f"{name}: FAILED\n{traceback.format_exc(limit=-4)}")
+            print(f"  FAILED\n{traceback.format_exc(limit=-4)}")
         gc.collect()
         torch.cuda.empty_cache()
         if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-    return int(len(results["workloads"]) < len(names))
+            records.write(arguments.json, results)
+    return int(len(rows) < len(names) or any(row["failed"] for row in rows.values()))
 
 
 if __name__ == "__main__":

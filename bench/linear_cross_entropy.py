@@ -8,8 +8,11 @@ import optax
 import torch
 
 import jaxlp
-from bench import workload
+from bench import alternatives, liger, workload
 from bench.workload import DEVICE, Function, Suite, Workload
+
+# The tokens in a chunk of PyTorch or Liger. Their defaults take far fewer, to save memory.
+_PEERS_CHUNK_SIZE = 512 if DEVICE == "cpu" else 4096
 
 
 def _summed(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
@@ -35,18 +38,35 @@ def _jax_in_f32(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Ar
     return _plain(hidden.astype(jnp.float32), head.astype(jnp.float32), labels)
 
 
-def _torch_in_f32(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return _in_torch(hidden.float(), head.float(), labels)
+def _in_torch_chunks(
+    hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    from torch.nn import LinearCrossEntropyOptions  # Without it, this peer is recorded as missing.
+
+    options = LinearCrossEntropyOptions(batch_chunk_size=_PEERS_CHUNK_SIZE, chunking_method=None)
+    return torch.nn.functional.linear_cross_entropy(hidden, head, labels, options=options)
+
+
+def _torch_in_f32(loss: Function) -> Function:
+    return lambda hidden, head, labels: loss(hidden.float(), head.float(), labels)
 
 
 def _torch_peers() -> dict[str, Function]:
     """On a CPU f32 may be the faster. Without bf16 instructions, bf16 takes minutes."""
-    peers: dict[str, Function] = {}
+    losses: dict[str, Function] = {}
     if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        peers |= workload.eager_and_compiled(_in_torch)
+        losses |= workload.eager_and_compiled(_in_torch)
+        losses["PyTorch chunked"] = _in_torch_chunks
     if DEVICE == "cpu":
-        peers |= {f"{n} in f32": f for n, f in workload.eager_and_compiled(_torch_in_f32).items()}
-    return {name: workload.with_gradients(f, 2) for name, f in peers.items()}
+        in_f32 = workload.eager_and_compiled(_torch_in_f32(_in_torch))
+        in_f32["PyTorch chunked"] = _torch_in_f32(_in_torch_chunks)
+        losses |= {f"{name} in f32": loss for name, loss in in_f32.items()}
+    return {name: workload.with_gradients(loss, 2) for name, loss in losses.items()}
+
+
+def _liger_peers() -> dict[str, Function]:
+    large = functools.partial(liger.linear_gradients, chunk_size=_PEERS_CHUNK_SIZE)
+    return liger.on_a_gpu({"Liger": liger.linear_gradients, "Liger in large chunks": large})
 
 
 def _differentiated(mode: str, loss: Function, jvp: Function, grad: Function) -> Function:
@@ -90,13 +110,19 @@ def _workload(
     }
     flops = (9 if mode == "Hessian product" else 3) * 2 * (tokens - ignored) * depth * classes
     least_bytes = 2 * sum(x.nbytes for x in point)
+    in_torch = _torch_peers() if against_torch else {}
+    other_ways = alternatives.for_products()
+    if mode == "gradients":
+        in_torch |= _liger_peers()
+        other_ways |= alternatives.for_chunks(any_ignored=ignored > 0)
     return Workload(
         [*point, labels, *tangent],
         least_bytes,
         exact,
         in_jax,
-        _torch_peers() if against_torch else {},
+        in_torch,
         flops,
+        alternatives=other_ways,
     )
 
 
@@ -109,7 +135,11 @@ def suite() -> Suite:
         ("Hessian product", tokens, 768, 50257, 0, False),
     ]
     if DEVICE == "cuda":
-        cases.append(("gradients", 32768, 4096, 128256, 0, False))
+        cases += [
+            ("gradients", 4096, 4096, 128256, 0, True),
+            ("gradients", 4096, 4096, 128256, 2048, False),
+            ("gradients", 32768, 4096, 128256, 0, False),
+        ]
     return {
         "linear {}, {} x {} x {}".format(*case)
         + (", half ignored" if case[4] else ""): functools.partial(_workload, *case)

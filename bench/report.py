@@ -1,101 +1,95 @@
-"""Redraws the chart and rewrites the tables of docs/performance.md from bench/results."""
+"""Rewrites the marked parts of the README and docs/performance.md from bench/results."""
 
-import json
+import argparse
 import pathlib
 import re
-from typing import Any
 
-import matplotlib.pyplot as plt
+from bench import digest, markdown, records
+from bench.digest import ROOT
+from bench.records import Record
 
-ROOT = pathlib.Path(__file__).resolve().parent.parent
-# Workloads in the chart, by the start of their names. The first match counts.
-HEADLINES = {
-    "loss, ": "loss",
-    "loss and gradient": "loss and gradient",
-    "loss and tangent": "loss and tangent",
-    "lookup, ": "lookup",
-    "lookup gradient": "lookup's gradient",
-    "linear gradients": "linear loss and gradients",
-    "linear Hessian": "linear loss, Hessian product",
-    "bags, ": "bags",
-    "ragged bags": "ragged bags",
-    "bags and gradient": "bags and gradient",
-    "sparse step": "sparse step",
-}
+RESULTS = ROOT / "bench" / "results"
+PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
+# What the prose calls the hardware of each results file.
+_NAMES = {"h200": "H200", "h100": "H100", "zen3": "Zen 3", "cpu": "Zen 5"}
 
 
-def _ratios(workload: dict[str, Any]) -> dict[str, float]:
-    """Each peer's time over jaxlp's."""
-    seconds = {name: found["seconds"] for name, found in workload["contenders"].items()}
-    ours = seconds.pop("jaxlp")
-    return {name: time / ours for name, time in seconds.items()}
+def load() -> dict[str, Record]:
+    return {path.stem: records.read(path) for path in sorted(RESULTS.glob("*.json"))}
 
 
-def _fastest(workload: dict[str, Any], in_torch: bool) -> str:
-    ratios = {
-        name: x for name, x in _ratios(workload).items() if ("torch" in name.lower()) == in_torch
-    }
-    return f"{min(ratios.values()):.2f}" if ratios else ""
+def _earlier_rows(results: Record) -> list[str]:
+    """Those measured with other kernels than the present ones, or before there were digests."""
+    present = {digest.of_kernels(device) for device in ("cpu", "cuda")}
+    return [name for name, row in results["workloads"].items() if row.get("kernels") not in present]
 
 
-def _table(results: dict[str, Any]) -> str:
-    copy, versions = results["copy_bytes_per_second"], results["versions"]
-    lines = [
-        f"{results['hardware']}; {', '.join(f'{k} {v}' for k, v in versions.items())}.",
-        f"A copy moves {copy / 1e9:.0f} GB/s.\n",
-        "| Workload | ms | Rate | Scratch, MB | Error | JAX / jaxlp | PyTorch / jaxlp |",
-        "|---|--:|--:|--:|--:|--:|--:|",
-    ]
-    for name, workload in results["workloads"].items():
-        ours = workload["contenders"]["jaxlp"]
-        rate = f"{workload['least_bytes'] / ours['seconds'] / copy:.0%}"
-        if workload["flops"]:
-            rate = f"{workload['flops'] / ours['seconds'] / 1e12:.3g} TFLOP/s"
-        cells = (
-            name,
-            f"{ours['seconds'] * 1e3:.4g}",
-            rate,
-            f"{ours['scratch_bytes'] / 1e6:.1f}",
-            f"{ours['error']:.0e}" if ours["error"] else "0",
-        )
-        lines.append(
-            f"| {' | '.join([*cells, _fastest(workload, False), _fastest(workload, True)])} |"
-        )
-    return "\n".join(lines)
-
-
-def _draw(axes: Any, results: dict[str, Any]) -> None:
-    found = (
-        next(w for name, w in results["workloads"].items() if name.startswith(start))
-        for start in HEADLINES
+def age(file: str, results: Record) -> str:
+    """A sentence that says which kernels the figures are from."""
+    name = _NAMES.get(file, results["hardware"])
+    earlier, rows = len(_earlier_rows(results)), len(results["workloads"])
+    if not earlier:
+        return f"The {name} figures are from the present kernels."
+    if earlier == rows:
+        return f"The {name} figures are from earlier kernels than the present ones."
+    return (
+        f"The {name} figures are from earlier kernels in {earlier} of {rows} rows,"
+        " and from the present kernels in the others."
     )
-    ratios = [min(_ratios(workload).values()) for workload in found]
-    colours = ["#2a7ab0" if ratio >= 1 else "#d9822b" for ratio in ratios]
-    bars = axes.barh(list(HEADLINES.values()), ratios, color=colours)
-    axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 1})
-    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(title=results["hardware"], xlabel="fastest peer's time / jaxlp's time", xmargin=0.15)
-    axes.spines[["top", "right"]].set_visible(False)
+
+
+def filled(page: str, files: dict[str, Record]) -> str:
+    """A part starts with `<!-- NAME -->`, where NAME is "kernels" or that of a results file."""
+
+    def fill(match: re.Match[str]) -> str:
+        part = match[1]
+        if part == "kernels":
+            text = "\n".join(age(file, results) for file, results in files.items())
+        else:
+            results = files[part]
+            earlier = _earlier_rows(results)
+            marked = earlier if len(earlier) < len(results["workloads"]) else []
+            text = f"{age(part, results)}\n{markdown.tables(results, marked)}"
+        return f"<!-- {part} -->\n{text}\n<!-- end -->"
+
+    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+
+
+def _merge(piece: Record) -> None:
+    for file, results in load().items():
+        if results["hardware"] == piece["hardware"]:
+            records.write(RESULTS / f"{file}.json", records.merged(results, piece))
+            return
+    raise ValueError(
+        f"No results file is from {piece['hardware']}. Copy this one to bench/results/NAME.json, "
+        "and put <!-- NAME --> and <!-- end --> in docs/performance.md."
+    )
 
 
 def main() -> None:
-    page = ROOT / "docs" / "performance.md"
-    figure, panels = plt.subplots(
-        1, 2, sharex=True, sharey=True, figsize=(11, 4), layout="constrained"
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument(
+        "--merge",
+        nargs="+",
+        default=[],
+        type=pathlib.Path,
+        metavar="FILE",
+        help="first add these runs to the results file of their hardware",
     )
-    text = page.read_text()
-    charted = dict(zip(("h200", "cpu"), panels, strict=True))
-    for path in (ROOT / "bench" / "results").glob("*.json"):
-        name = path.stem
-        results = json.loads(path.read_text())
-        if name in charted:
-            _draw(charted[name], results)
-        text = re.sub(
-            f"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n{_table(results)}\n\2", text
-        )
-    panels[0].invert_yaxis()
-    figure.savefig(page.with_suffix(".png"), dpi=110)
-    page.write_text(text)
+    parser.add_argument("--no-chart", action="store_true", help="do without matplotlib")
+    arguments = parser.parse_args()
+    for path in arguments.merge:
+        try:
+            _merge(records.read(path))
+        except (OSError, ValueError) as error:
+            parser.error(f"{path}: {error}")
+    files = load()
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), files))
+    if not arguments.no_chart:
+        from bench import chart
+
+        chart.draw(files, ROOT / "docs" / "performance.png")
 
 
 if __name__ == "__main__":

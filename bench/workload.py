@@ -10,6 +10,8 @@ import torch
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 Function = Callable[..., Any]
+# Values to give to jaxlp's private variables while it lowers a program, by their dotted names.
+Settings = dict[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,22 +19,27 @@ class Workload:
     """One job, and each library's way to do it.
 
     Attributes:
-      inputs: tensors, which JAX reads in place.
+      inputs: tensors or dictionaries of them, which JAX reads in place.
       least_bytes: each input read once and each result written once.
       exact: the last result in float64, or its first rows.
       in_jax: functions to jit, by name. One is named "jaxlp".
-      in_torch: functions to call as they are, by name.
+      in_torch: functions to call as they are, by name. One that raises `ImportError` is recorded
+        as missing.
       flops: for work that is bound by arithmetic.
       in_place: the result takes the place of the first input.
+      checked: takes from a JAX function's results the part that `exact` stands for.
+      alternatives: other ways to lower the function named "jaxlp". They do not count as peers.
     """
 
-    inputs: Sequence[torch.Tensor]
+    inputs: Sequence[Any]
     least_bytes: int
     exact: torch.Tensor
     in_jax: dict[str, Function]
     in_torch: dict[str, Function] = dataclasses.field(default_factory=dict)
     flops: int = 0
     in_place: bool = False
+    checked: Function = lambda results: results
+    alternatives: dict[str, Settings] = dataclasses.field(default_factory=dict)
 
 
 # Workloads by name. Each is built only when its turn comes.

@@ -1,0 +1,71 @@
+"""The other ways to lower jaxlp's programs, so that a run shows whether the default is the best."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import jax
+
+from bench.workload import DEVICE, Settings
+from jaxlp._core import backends, chunk_size
+from jaxlp._loss import on_rows
+
+_PRODUCTS = "jaxlp._core.backends.cpu_products"
+_CPU_HANDLERS = "jaxlp._core.backends.cpu.handlers"
+_FEW_CLASSES = "jaxlp._loss.on_rows.FEW_CLASSES"
+_CHUNK_BYTES = "jaxlp._core.chunk_size._GPU_BYTES"
+_FEWEST_TOKENS = "jaxlp._core.chunk_size._GPU_FEWEST"
+_PACKING_WORK = "jaxlp._core.chunk_size.GPU_PACKING_WORK"
+_TAIL_PARTS = "jaxlp._core.chunk_size.GPU_TAIL_PARTS"
+_NEVER = 2**62
+_FUSED_TARGETS = {"jaxlp_linear_forward", "jaxlp_linear_backward"}
+
+
+@contextlib.contextmanager
+def applied(settings: Settings) -> Iterator[None]:
+    """The settings are in none of JAX's cache keys, so its caches are emptied on both sides."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(jax.clear_caches)
+        jax.clear_caches()
+        for variable, value in settings.items():
+            stack.enter_context(mock.patch(variable, value))
+        yield
+
+
+def for_products() -> dict[str, Settings]:
+    """Who multiplies on a CPU."""
+    handlers = backends.cpu.handlers
+    if DEVICE != "cpu" or "jaxlp_head_product" not in handlers:
+        return {}
+    found: dict[str, Settings] = {}
+    if backends.cpu_products == "jaxlp":
+        found["jaxlp with XLA's products"] = {_PRODUCTS: "xla"}
+    else:
+        found["jaxlp with its own products"] = {_PRODUCTS: "jaxlp"}
+    if _FUSED_TARGETS & handlers.keys():
+        unfused = {name: handlers[name] for name in handlers.keys() - _FUSED_TARGETS}
+        found["jaxlp unfused"] = {_PRODUCTS: "jaxlp", _CPU_HANDLERS: unfused}
+    return found
+
+
+def for_chunks(any_ignored: bool) -> dict[str, Settings]:
+    """How a GPU cuts the tokens into chunks."""
+    if DEVICE != "cuda":
+        return {}
+    if any_ignored:
+        return {"jaxlp without tail chunks": {_TAIL_PARTS: _NEVER}}
+    budget, fewest = chunk_size._GPU_BYTES, chunk_size._GPU_FEWEST
+    return {
+        "jaxlp in smaller chunks": {_CHUNK_BYTES: budget // 3},
+        "jaxlp in larger chunks": {_CHUNK_BYTES: 2 * budget, _FEWEST_TOKENS: 8 * fewest},
+        "jaxlp without packing": {_PACKING_WORK: _NEVER},
+    }
+
+
+def for_short_rows(classes: int) -> dict[str, Settings]:
+    """Whether a GPU leaves rows of this length to XLA."""
+    if DEVICE != "cuda" or classes > 1000:
+        return {}
+    if classes <= on_rows.FEW_CLASSES:
+        return {"jaxlp on its kernels": {_FEW_CLASSES: 0}}
+    return {"jaxlp on XLA's code": {_FEW_CLASSES: classes}}

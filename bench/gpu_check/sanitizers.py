@@ -1,0 +1,82 @@
+"""The jobs under compute-sanitizer: one for each of its tools, and an experiment."""
+
+import sys
+from collections.abc import Callable
+
+from bench.gpu_check.runner import Job, Step
+
+# Small cases on both sides of the kernels' thresholds. None has a matrix product, with which a test
+# has hung under the sanitizer. The plugin in reach.py fails them if they miss a custom call.
+_SMALL_CASES = (
+    "each_threshold or slices or masked_classes or key_decides or narrower or each_handler"
+    " or kernels_test or kernel_test or exported_test"
+)
+SELECTED_TESTS = (
+    *("-k", f"({_SMALL_CASES}) and not linear and not product_kernel"),
+    *("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py"),
+)
+_ONLY_JAXLP = "--kernel-name=kns=jaxlp"
+_TOOLS = {
+    "memcheck": [_ONLY_JAXLP],
+    "racecheck": [_ONLY_JAXLP],
+    "synccheck": [_ONLY_JAXLP],
+    "initcheck": [],  # It has to see what XLA's kernels write.
+}
+# XLA's own allocator cuts arrays from one pool, which hides overruns and stale contents.
+_PLATFORM_ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+_NO_AUTOTUNING = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+
+_TEST_THAT_HUNG = "test_past_each_blocking_threshold"
+_ON_KERNELS = "tests/loss/linear_cross_entropy_test.py"
+_ON_REFERENCE = "tests/cuda/linear_loss_on_reference.py"
+_AS_IT_FAILED = "experiment-control"
+_WITHOUT_JAXLP = "experiment-reference"
+_WITHOUT_AUTOTUNING = "experiment-no-autotuning"
+
+
+def pytest(workers: int) -> list[str]:
+    flags = "-q", "--tb=short", "--import-mode=append", "-p", "xdist.plugin"
+    return [sys.executable, "-m", "pytest", *flags, f"--numprocesses={workers}"]
+
+
+def _under(tool: str, flags: list[str], rehearsal: bool) -> list[str]:
+    common = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=all"
+    return [] if rehearsal else ["compute-sanitizer", f"--tool={tool}", *common, *flags]
+
+
+def on_every_kernel(rehearsal: bool) -> Step:
+    tests = [*pytest(workers=4), "-p", "bench.gpu_check.reach", *SELECTED_TESTS]
+    if rehearsal:
+        return [Job("sanitized-tests", tests, 180)]
+    environment = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING
+    return [
+        Job(tool, [*_under(tool, flags, rehearsal), *tests], 180, environment)
+        for tool, flags in _TOOLS.items()
+    ]
+
+
+def experiment(rehearsal: bool) -> Step:
+    """Why a test of the linear loss failed under the sanitizer. XLA's autotuner is the suspect."""
+
+    def command(file: str, *flags: str) -> list[str]:
+        tests = *pytest(workers=4), "-k", _TEST_THAT_HUNG, file
+        return [*_under("memcheck", list(flags), rehearsal), *tests]
+
+    strict = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING | {"CUDA_LAUNCH_BLOCKING": "1"}
+    return [
+        Job(_AS_IT_FAILED, command(_ON_KERNELS, _ONLY_JAXLP), 100, required=False),
+        Job(_WITHOUT_JAXLP, command(_ON_REFERENCE, _ONLY_JAXLP), 100, required=False),
+        Job(_WITHOUT_AUTOTUNING, command(_ON_KERNELS), 100, strict),
+    ]
+
+
+def finding(passed: Callable[[str], bool]) -> str:
+    """What the experiment shows, given which of its jobs passed."""
+    if not passed(_WITHOUT_AUTOTUNING):
+        return "The linear loss fails memcheck without autotuning too. Its log has the reason."
+    clean = "The linear loss passes memcheck without autotuning."
+    if not passed(_WITHOUT_JAXLP):
+        return f"{clean} With autotuning, jaxlp.reference fails, and it runs no jaxlp kernel."
+    if not passed(_AS_IT_FAILED):
+        return f"{clean} As first run it still fails, and jaxlp.reference does not."
+    return f"{clean} It also passes with autotuning, so the failure did not recur."

@@ -1,0 +1,189 @@
+"""Log-probabilities with entropy, divergences, soft targets and top-k, on an array of logits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import torch
+
+import jaxlp
+from bench import liger, workload
+from bench.workload import DEVICE, Function, Suite, Workload
+
+K = 64
+ENTROPY_BONUS = 0.1
+_CHECKED_ROWS = 64
+
+
+def policy_loss(log_probs: Function) -> Function:
+    """A scalar of the log-probabilities and entropies that a function of either library returns."""
+
+    def loss(*inputs: Any) -> Any:
+        values, entropy = log_probs(*inputs)
+        return -(values + ENTROPY_BONUS * entropy).mean()
+
+    return loss
+
+
+def log_probs_in_jaxlp(logits: jax.Array | jaxlp.Logits, ids: jax.Array) -> tuple[Any, Any]:
+    found = jaxlp.log_probs(logits, ids)
+    return found.values, found.entropy
+
+
+def log_probs_in_jax(logits: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    lse = jax.nn.logsumexp(logits, -1)
+    log_p = logits - lse[:, None]
+    values = jnp.take_along_axis(logits, ids[:, None], -1)[:, 0] - lse
+    return values, -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def log_probs_in_torch(logits: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    log_p = logits.log_softmax(-1)
+    return log_p.gather(-1, ids[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+
+
+def _kl_in_jax(student: jax.Array, teacher: jax.Array) -> jax.Array:
+    log_s, log_t = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
+    return (jnp.exp(log_t) * (log_t - log_s)).sum(-1).mean()
+
+
+def _kl_in_torch(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+    log_s, log_t = student.log_softmax(-1), teacher.log_softmax(-1)
+    return torch.nn.functional.kl_div(log_s, log_t, reduction="batchmean", log_target=True)
+
+
+def jsd_in_jax(student: jax.Array, teacher: jax.Array) -> jax.Array:
+    log_s, log_t = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
+    s, t = jnp.exp(log_s), jnp.exp(log_t)
+    log_m = jnp.log((s + t) / 2)  # Cheaper than logaddexp, and safe on these inputs.
+    return (s * (log_s - log_m) + t * (log_t - log_m)).sum(-1).mean() / 2
+
+
+def jsd_in_torch(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+    log_s, log_t = student.log_softmax(-1), teacher.log_softmax(-1)
+    s, t = log_s.exp(), log_t.exp()
+    log_m = ((s + t) / 2).log()
+    return (s * (log_s - log_m) + t * (log_t - log_m)).sum(-1).mean() / 2
+
+
+def top_in_jaxlp(logits: jax.Array | jaxlp.Logits) -> tuple[jax.Array, jax.Array]:
+    """Like the next two, it returns the classes first, since the last result is the checked one."""
+    values, classes = jaxlp.top_k(logits, K)
+    return classes, values
+
+
+def top_in_jax(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if DEVICE == "cpu":  # XLA selects from f32 there, but sorts whole rows of any other type.
+        logits = logits.astype(jnp.float32)
+    top, classes = jax.lax.top_k(logits, K)
+    return classes, top - jax.nn.logsumexp(logits, -1, keepdims=True)
+
+
+def top_in_torch(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    top, classes = logits.topk(K)
+    return classes, top - logits.logsumexp(-1, keepdim=True)
+
+
+def _mean_of_top(top: Function) -> Function:
+    return lambda logits: top(logits)[1].mean()
+
+
+def _in_f32(function: Function) -> Function:
+    return lambda *inputs: function(
+        *(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in inputs)
+    )
+
+
+def _ids(logits: torch.Tensor) -> list[torch.Tensor]:
+    return [workload.draw_ids("uniform", logits.shape[1], len(logits))]
+
+
+def _teacher(logits: torch.Tensor) -> list[torch.Tensor]:
+    return [logits + workload.normal(*logits.shape)]
+
+
+def _soft_targets(logits: torch.Tensor) -> list[torch.Tensor]:
+    return [teacher.softmax(-1) for teacher in _teacher(logits)]
+
+
+def _nothing(_logits: torch.Tensor) -> list[torch.Tensor]:
+    return []
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """Functions of the logits, and of the inputs that `draw` makes for them."""
+
+    draw: Function
+    in_jaxlp: Function
+    in_jax: Function
+    in_torch: Function
+    in_liger: Function | None = None
+    with_gradient: bool = True
+
+
+_JOBS = {
+    "log-probs, entropy and gradient": _Job(
+        _ids,
+        policy_loss(log_probs_in_jaxlp),
+        policy_loss(log_probs_in_jax),
+        policy_loss(log_probs_in_torch),
+    ),
+    "KL and gradient": _Job(_teacher, jaxlp.divergence, _kl_in_jax, _kl_in_torch, liger.kl),
+    "JSD and gradient": _Job(
+        _teacher, functools.partial(jaxlp.divergence, beta=0.5), jsd_in_jax, jsd_in_torch, liger.jsd
+    ),
+    "soft targets and gradient": _Job(
+        _soft_targets,
+        jaxlp.cross_entropy,
+        lambda logits, targets: optax.softmax_cross_entropy(logits, targets).mean(),
+        torch.nn.functional.cross_entropy,
+    ),
+    f"top {K}": _Job(_nothing, top_in_jaxlp, top_in_jax, top_in_torch, with_gradient=False),
+    f"top {K} and gradient": _Job(
+        _nothing, _mean_of_top(top_in_jaxlp), _mean_of_top(top_in_jax), _mean_of_top(top_in_torch)
+    ),
+}
+
+
+def _workload(job: _Job, rows: int, classes: int, against_torch: bool) -> Workload:
+    logits = workload.normal(rows, classes, scale=2)
+    if job.draw is _nothing:
+        # The libraries break ties differently, so a gap has to settle which classes are on top.
+        top, places = logits.topk(K)
+        logits.scatter_(-1, places, top + 0.25)
+    inputs = [logits, *job.draw(logits)]
+    sample = [x[:_CHECKED_ROWS] for x in inputs]
+    sample = [x.double() if x.is_floating_point() else x for x in sample]
+    least_bytes = sum(x.nbytes for x in inputs)
+
+    in_jax = {"jaxlp": job.in_jaxlp, "JAX": job.in_jax, "JAX in f32": _in_f32(job.in_jax)}
+    in_torch = workload.eager_and_compiled(job.in_torch) if against_torch else {}
+    if job.in_liger:
+        in_torch |= liger.on_a_gpu({"Liger": job.in_liger})
+    if not job.with_gradient:
+        return Workload(inputs, least_bytes, job.in_torch(*sample)[-1], in_jax, in_torch)
+    _, gradient = workload.with_gradients(job.in_torch)(*sample)
+    return Workload(
+        inputs,
+        least_bytes + logits.nbytes,
+        gradient * len(gradient) / rows,
+        {name: jax.value_and_grad(f) for name, f in in_jax.items()},
+        {name: workload.with_gradients(f) for name, f in in_torch.items()},
+    )
+
+
+def suite() -> Suite:
+    rows = 2048 if DEVICE == "cpu" else 8192
+    cases = [(name, rows, 50257, True) for name in _JOBS]
+    if DEVICE == "cuda":  # So few rows have to be cut into parts.
+        cases.append((f"top {K}", 8, 262144, False))
+    return {
+        f"{name}, {count} x {classes}": functools.partial(
+            _workload, _JOBS[name], count, classes, against_torch
+        )
+        for name, count, classes, against_torch in cases
+    }

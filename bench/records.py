@@ -1,0 +1,60 @@
+"""Results files: what they hold, and how the pieces of a measurement are joined.
+
+hardware, versions, copy_bytes_per_second   what the run was made on
+suite          the names of all the workloads in order, measured or not
+workloads      a row for each, with its contenders' wall times and the digest of its `kernels`
+kernel_times   rows whose contenders have the time and number of the GPU's kernels instead
+plans          for each value of JAXLP_CUDA_PLAN, rows with jaxlp alone
+stages         the outcome of each job of `make gpu-check`, and `sanitizer_finding` what they show
+"""
+
+import json
+import pathlib
+from typing import Any
+
+Record = dict[str, Any]
+_SECTIONS = ("versions", "workloads", "kernel_times", "plans", "stages")
+
+
+def read(path: pathlib.Path) -> Record:
+    return json.loads(path.read_text())
+
+
+def write(path: pathlib.Path, results: Record) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def is_peer(contender: str) -> bool:
+    return not contender.startswith("jaxlp")
+
+
+def ratios(row: Record) -> dict[str, float]:
+    """Each other contender's time over jaxlp's."""
+    seconds = {name: found["seconds"] for name, found in row["contenders"].items()}
+    ours = seconds.pop("jaxlp")
+    return {name: time / ours for name, time in seconds.items()}
+
+
+def peer_ratios(row: Record) -> dict[str, float]:
+    return {name: ratio for name, ratio in ratios(row).items() if is_peer(name)}
+
+
+def merged(old: Record, new: Record) -> Record:
+    """Rows of `new` replace those of the same name. The others keep their digest and copy rate."""
+    if old["hardware"] != new["hardware"]:
+        raise ValueError(f"Results from {new['hardware']} cannot join those from {old['hardware']}")
+    kept = old.get("workloads", {}).keys() - new.get("workloads", {}).keys()
+    for library in ("jax", "torch"):
+        versions = {each["versions"].get(library) for each in (old, new)} - {None}
+        if kept and len(versions) > 1:
+            raise ValueError(f"One table cannot hold results from {library} {sorted(versions)}")
+
+    results = old | new
+    for section in _SECTIONS:
+        if section in results:
+            results[section] = old.get(section, {}) | new.get(section, {})
+    rows = results.get("workloads", {})
+    for name in kept:
+        rows[name] = {"copy_bytes_per_second": old["copy_bytes_per_second"]} | rows[name]
+    order = dict.fromkeys([*results.get("suite", ()), *rows])
+    return results | {"workloads": {name: rows[name] for name in order if name in rows}}

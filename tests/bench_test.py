@@ -1,0 +1,163 @@
+"""The benchmarks' reports, and the logic of `make gpu-check`. Nothing here is timed."""
+
+import contextlib
+import io
+import itertools
+import pathlib
+import re
+import shutil
+import sys
+import tempfile
+from unittest import mock
+
+from absl.testing import absltest
+
+from bench import digest, markdown, records, report
+from bench.gpu_check import __main__ as gpu_check
+from bench.gpu_check import sanitizers
+from bench.gpu_check.runner import Job
+from bench.gpu_check.stages import Stages
+
+
+def row(kernels=None, others=None, **fields):
+    seconds = {"jaxlp": 1, "JAX": 3} | (others or {})
+    contenders = {n: {"seconds": s, "scratch_bytes": 0, "error": 0} for n, s in seconds.items()}
+    return {"kernels": kernels, "least_bytes": 10, "flops": 0, "contenders": contenders, **fields}
+
+
+def results(rows, **fields):
+    common = {"hardware": "X", "versions": {"jax": "1"}, "copy_bytes_per_second": 20}
+    return common | {"workloads": rows} | fields
+
+
+class ReportTest(absltest.TestCase):
+    def test_pages_say_which_kernels_their_figures_are_from(self):
+        files = report.load()
+        for page in report.PAGES:
+            text = page.read_text()
+            self.assertIn("<!-- kernels -->", text)
+            self.assertEqual(text, report.filled(text, files), "Run python -m bench.report")
+        for name in files:
+            self.assertIn(f"<!-- {name} -->", report.PAGES[-1].read_text())
+
+    def test_age_follows_the_digest(self):
+        present = digest.of_kernels("cpu")
+        for digests, expected in [
+            ([present, present], "are from the present kernels."),
+            ([None, "0123"], "are from earlier kernels than"),
+            ([present, None], "earlier kernels in 1 of 2 rows"),
+        ]:
+            rows = dict(zip("ab", map(row, digests), strict=True))
+            self.assertIn(expected, report.age("x", results(rows)))
+        page = report.filled("<!-- x --><!-- end -->", {"x": results(rows)})
+        self.assertEqual(re.findall(r"\| (\w) \(earlier kernels\)", page), ["b"])
+
+    def test_digest_sees_only_the_code_of_its_device(self):
+        root = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+        shutil.copytree(digest.ROOT / "cc", root / "cc")
+
+        def changed_by(file, addition):
+            before = {device: digest.of_kernels(device, root) for device in ("cpu", "cuda")}
+            with (root / "cc" / file).open("a") as source:
+                source.write(addition)
+            return [
+                device for device in before if digest.of_kernels(device, root) != before[device]
+            ]
+
+        self.assertEqual(changed_by("base/portable.h", "\n  // A remark.\n/* And\none. */"), [])
+        self.assertEqual(changed_by("base/portable.h", "int x;"), ["cpu", "cuda"])
+        self.assertEqual(changed_by("cpu/simd.h", "int x;"), ["cpu"])
+        self.assertEqual(changed_by("cuda/pack.h", "int x;"), ["cuda"])
+
+    def test_merge_keeps_the_other_rows_in_the_suites_order(self):
+        old = results({"c": row("old"), "b": row("old")})
+        new = results({"c": row("new"), "a": row("new")}, suite=[*"abc"], copy_bytes_per_second=40)
+        rows = records.merged(old, new)["workloads"]
+        found = [(name, each["kernels"]) for name, each in rows.items()]
+        self.assertEqual(found, [("a", "new"), ("b", "old"), ("c", "new")])
+        self.assertEqual(rows["b"]["copy_bytes_per_second"], 20)
+        for change in ({"hardware": "Y"}, {"versions": {"jax": "2"}}):
+            with self.assertRaisesRegex(ValueError, "cannot"):
+                records.merged(old, new | change)
+
+    def test_tables_show_missing_peers_and_count_no_alternative_as_one(self):
+        wall = row("k", {"jaxlp unfused": 0.5}, missing={"Liger": "not installed"})
+        kernels = {"kernels": "k", "contenders": {"jaxlp": {"seconds": 0.25, "launches": 3}}}
+        plans = {"": {"a": row("k", {"jaxlp": 2})}, "n=1": {"a": row("k", {"jaxlp": 3})}}
+        text = markdown.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=plans), [])
+        self.assertIn("| a | 1000 | 50% | 0.0 | 0 | 3.00 |  | missing |", text)
+        self.assertIn("not installed", text)
+        self.assertIn("| a | 1000 | 250 | 3 |", text)
+        self.assertIn("| a | jaxlp unfused | 0.50 |", text)
+        self.assertIn("| a | `JAXLP_CUDA_PLAN=n=1` | 1.50 |", text)
+
+
+class GpuCheckTest(absltest.TestCase):
+    """Stand-in jobs note their names in a file."""
+
+    def setUp(self):
+        super().setUp()
+        self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.enterContext(mock.patch.object(gpu_check, "WORK", self.folder / "work"))
+
+    def job(self, name, then="true", limit_seconds=60, **options):
+        command = "sh", "-c", f"echo {name} >> {self.folder}/ran; {then}"
+        return Job(name, command, limit_seconds, **options)
+
+    def call(self, jobs, *arguments):
+        """The exit status, and the jobs that ran."""
+        ran = self.folder / "ran"
+        ran.write_text("")
+        with (
+            mock.patch.object(Stages, "by_name", lambda _: {job.name: [[job]] for job in jobs}),
+            mock.patch.object(sys, "argv", ["gpu_check", *arguments]),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            return gpu_check.main(), ran.read_text().split()
+
+    def published(self):
+        return records.read(self.folder / "work" / "gpu.json")
+
+    def test_goes_on_where_time_ran_out_and_builds_once(self):
+        jobs = [self.job("build"), self.job("a"), self.job("b", limit_seconds=1000), self.job("c")]
+        self.assertEqual(self.call(jobs), (1, ["build", "a"]))
+        self.assertEqual(self.call(jobs), (0, ["b", "c"]))
+        self.assertEqual(self.call(jobs), (0, []))
+        self.assertEqual(self.call(jobs, "a", "--again"), (0, ["a"]))
+        self.assertEqual(self.call(jobs, "c", "--rehearse"), (0, ["build", "c"]))
+
+    def test_only_a_failed_build_stops_the_others(self):
+        jobs = [self.job("a", "sleep 60", 0.5), self.job("b", "exit 3"), self.job("c")]
+        self.assertEqual(self.call([self.job("build", "false"), *jobs]), (1, ["build"]))
+        self.assertEqual(self.call([self.job("build"), *jobs])[0], 1)
+        outcomes = [stage["outcome"] for stage in self.published()["stages"].values()]
+        self.assertEqual(outcomes, ["passed", "timed out", "failed with status 3", "passed"])
+
+    def test_an_experiment_may_fail(self):
+        jobs = [self.job("build"), self.job("a", "false", required=False)]
+        self.assertEqual(self.call(jobs), (0, ["build", "a"]))
+
+    def test_joins_the_results_of_all_jobs(self):
+        jobs = [self.job("build")]
+        for name in ("a", "b", "plan-default"):
+            records.write(self.folder / f"{name}.json", results({name: row()}))
+            jobs.append(self.job(name, f"cp {self.folder}/{name}.json {self.folder}/work"))
+        self.call(jobs, "b", "plan-default")
+        self.call(jobs, "a")
+        self.assertSameElements(self.published()["workloads"], "ab")
+        self.assertEqual(self.published()["plans"], {"": {"plan-default": row()}})
+
+    def test_each_job_fits_a_call_and_names_files_that_exist(self):
+        steps = itertools.chain(*Stages(self.folder).by_name().values())
+        jobs = list(itertools.chain(*steps))
+        self.assertLen({job.name for job in jobs}, len(jobs))
+        self.assertLess(max(job.limit_seconds for job in jobs), gpu_check.SECONDS_PER_CALL)
+        words = {str(word) for job in jobs for word in job.command}
+        for path in (word for word in words if word.startswith("tests/")):
+            self.assertTrue((digest.ROOT / path).exists(), path)
+        source = (digest.ROOT / sanitizers._ON_KERNELS).read_text()
+        self.assertIn(f"def {sanitizers._TEST_THAT_HUNG}(", source)
+
+
+if __name__ == "__main__":
+    absltest.main()
