@@ -57,7 +57,7 @@ def for_chunks(any_ignored: bool) -> dict[str, Settings]:
     budget, fewest = chunk_size._GPU_BYTES, chunk_size._GPU_FEWEST
     return {
         "jaxlp in smaller chunks": {_CHUNK_BYTES: budget // 3},
-        "jaxlp in larger chunks": {_CHUNK_BYTES: 2 * budget, _FEWEST_TOKENS: 8 * fewest},
+        "jaxlp in larger chunks": {_CHUNK_BYTES: 2 * budget, _FEWEST_TOKENS: 16 * fewest},
         "jaxlp without packing": {_PACKING_WORK: _NEVER},
     }
 

@@ -38,7 +38,8 @@ PANELS = ("h100", "h200"), ("zen3", "cpu")
 def _ratio(results: Record, start: str) -> float | None:
     """The fastest peer's time over jaxlp's. No later workload stands in for a missing first one."""
     rows = results["workloads"]
-    first = next((name for name in results.get("suite", rows) if name.startswith(start)), None)
+    names = results.get("suite") or list(rows)
+    first = next((name for name in names if name.startswith(start)), None)
     return min(records.peer_ratios(rows[first]).values(), default=None) if first in rows else None
 
 

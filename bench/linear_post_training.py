@@ -9,6 +9,7 @@ import torch
 
 import jaxlp
 from bench import liger, post_training, workload
+from bench.formulas import IN_JAX
 from bench.post_training import K, policy_loss
 from bench.workload import DEVICE, Function, Suite, Workload
 
@@ -61,7 +62,7 @@ def _log_probs(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
         return post_training.log_probs_in_jaxlp(jaxlp.Logits(hidden, head), ids)
 
     def plain(hidden: jax.Array, head: jax.Array, ids: jax.Array) -> Any:
-        return post_training.log_probs_in_jax(_logits(hidden, head), ids)
+        return IN_JAX.log_probs(_logits(hidden, head), ids)
 
     def mapped(hidden: jax.Array, head: jax.Array, ids: jax.Array) -> Any:
         return _in_chunks(lambda x, y: plain(x, head, y), hidden, ids)
@@ -87,7 +88,7 @@ def _jsd(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
         return jaxlp.divergence(jaxlp.Logits(x, w), jaxlp.Logits(teacher_x, teacher_w), beta=0.5)
 
     def plain(x: jax.Array, w: jax.Array, teacher_x: jax.Array, teacher_w: jax.Array) -> Any:
-        return post_training.jsd_in_jax(_logits(x, w), _logits(teacher_x, teacher_w))
+        return IN_JAX.jsd(_logits(x, w), _logits(teacher_x, teacher_w))
 
     def mapped(x: jax.Array, w: jax.Array, teacher_x: jax.Array, teacher_w: jax.Array) -> Any:
         return _in_chunks(lambda s, t: plain(s, w, t, teacher_w), x, teacher_x).mean()

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 import torch
 
 import jaxlp
 from bench import liger, workload
+from bench.formulas import IN_JAX, IN_TORCH
 from bench.workload import DEVICE, Function, Suite, Workload
 
 K = 64
@@ -33,33 +33,14 @@ def log_probs_in_jaxlp(logits: jax.Array | jaxlp.Logits, ids: jax.Array) -> tupl
     return found.values, found.entropy
 
 
-def log_probs_in_jax(logits: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    lse = jax.nn.logsumexp(logits, -1)
-    log_p = logits - lse[:, None]
-    values = jnp.take_along_axis(logits, ids[:, None], -1)[:, 0] - lse
-    return values, -(jnp.exp(log_p) * log_p).sum(-1)
-
-
 def log_probs_in_torch(logits: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
     log_p = logits.log_softmax(-1)
     return log_p.gather(-1, ids[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def _kl_in_jax(student: jax.Array, teacher: jax.Array) -> jax.Array:
-    log_s, log_t = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
-    return (jnp.exp(log_t) * (log_t - log_s)).sum(-1).mean()
-
-
 def _kl_in_torch(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
     log_s, log_t = student.log_softmax(-1), teacher.log_softmax(-1)
     return torch.nn.functional.kl_div(log_s, log_t, reduction="batchmean", log_target=True)
-
-
-def jsd_in_jax(student: jax.Array, teacher: jax.Array) -> jax.Array:
-    log_s, log_t = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
-    s, t = jnp.exp(log_s), jnp.exp(log_t)
-    log_m = jnp.log((s + t) / 2)  # Cheaper than logaddexp, and safe on these inputs.
-    return (s * (log_s - log_m) + t * (log_t - log_m)).sum(-1).mean() / 2
 
 
 def jsd_in_torch(student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
@@ -115,36 +96,65 @@ def _nothing(_logits: torch.Tensor) -> list[torch.Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """Functions of the logits, and of the inputs that `draw` makes for them."""
+    """Functions of the logits, and of the inputs that `draw` makes for them.
+
+    `in_torch` is the usual form, which suits eager PyTorch. In float64 it is the oracle.
+    """
 
     draw: Function
     in_jaxlp: Function
     in_jax: Function
     in_torch: Function
+    for_torch_compile: Function
     in_liger: Function | None = None
     with_gradient: bool = True
 
 
 _JOBS = {
     "log-probs, entropy and gradient": _Job(
-        _ids,
-        policy_loss(log_probs_in_jaxlp),
-        policy_loss(log_probs_in_jax),
-        policy_loss(log_probs_in_torch),
+        draw=_ids,
+        in_jaxlp=policy_loss(log_probs_in_jaxlp),
+        in_jax=policy_loss(IN_JAX.log_probs),
+        in_torch=policy_loss(log_probs_in_torch),
+        for_torch_compile=policy_loss(IN_TORCH.log_probs),
     ),
-    "KL and gradient": _Job(_teacher, jaxlp.divergence, _kl_in_jax, _kl_in_torch, liger.kl),
+    "KL and gradient": _Job(
+        draw=_teacher,
+        in_jaxlp=jaxlp.divergence,
+        in_jax=IN_JAX.kl,
+        in_torch=_kl_in_torch,
+        for_torch_compile=IN_TORCH.kl,
+        in_liger=liger.kl,
+    ),
     "JSD and gradient": _Job(
-        _teacher, functools.partial(jaxlp.divergence, beta=0.5), jsd_in_jax, jsd_in_torch, liger.jsd
+        draw=_teacher,
+        in_jaxlp=functools.partial(jaxlp.divergence, beta=0.5),
+        in_jax=IN_JAX.jsd,
+        in_torch=jsd_in_torch,
+        for_torch_compile=IN_TORCH.jsd,
+        in_liger=liger.jsd,
     ),
     "soft targets and gradient": _Job(
-        _soft_targets,
-        jaxlp.cross_entropy,
-        lambda logits, targets: optax.softmax_cross_entropy(logits, targets).mean(),
-        torch.nn.functional.cross_entropy,
+        draw=_soft_targets,
+        in_jaxlp=jaxlp.cross_entropy,
+        in_jax=IN_JAX.soft_targets,
+        in_torch=torch.nn.functional.cross_entropy,
+        for_torch_compile=IN_TORCH.soft_targets,
     ),
-    f"top {K}": _Job(_nothing, top_in_jaxlp, top_in_jax, top_in_torch, with_gradient=False),
+    f"top {K}": _Job(
+        draw=_nothing,
+        in_jaxlp=top_in_jaxlp,
+        in_jax=top_in_jax,
+        in_torch=top_in_torch,
+        for_torch_compile=top_in_torch,
+        with_gradient=False,
+    ),
     f"top {K} and gradient": _Job(
-        _nothing, _mean_of_top(top_in_jaxlp), _mean_of_top(top_in_jax), _mean_of_top(top_in_torch)
+        draw=_nothing,
+        in_jaxlp=_mean_of_top(top_in_jaxlp),
+        in_jax=_mean_of_top(top_in_jax),
+        in_torch=_mean_of_top(top_in_torch),
+        for_torch_compile=_mean_of_top(top_in_torch),
     ),
 }
 
@@ -161,7 +171,9 @@ def _workload(job: _Job, rows: int, classes: int, against_torch: bool) -> Worklo
     least_bytes = sum(x.nbytes for x in inputs)
 
     in_jax = {"jaxlp": job.in_jaxlp, "JAX": job.in_jax, "JAX in f32": _in_f32(job.in_jax)}
-    in_torch = workload.eager_and_compiled(job.in_torch) if against_torch else {}
+    in_torch: dict[str, Function] = {}
+    if against_torch:
+        in_torch = workload.eager_and_compiled(job.for_torch_compile) | {"PyTorch": job.in_torch}
     if job.in_liger:
         in_torch |= liger.on_a_gpu({"Liger": job.in_liger})
     if not job.with_gradient:

@@ -144,7 +144,7 @@ class GpuCheckTest(absltest.TestCase):
             jobs.append(self.job(name, f"cp {self.folder}/{name}.json {self.folder}/work"))
         self.call(jobs, "b", "plan-default")
         self.call(jobs, "a")
-        self.assertSameElements(self.published()["workloads"], "ab")
+        self.assertSameElements(self.published()["workloads"], ["a", "b"])
         self.assertEqual(self.published()["plans"], {"": {"plan-default": row()}})
 
     def test_each_job_fits_a_call_and_names_files_that_exist(self):

@@ -26,7 +26,7 @@ _BENCH_PARTS = {
     "rows": ("^(?!loss|linear|log-probs|KL|JSD|soft targets|top )", 360),
 }
 # Workloads whose wall time is mostly the host's.
-_SHORT_WORKLOADS = r", 8 x |x 10$|^lookup.*, 16384 .*\d$|^(ragged )?bags,"
+_SHORT_WORKLOADS = r", 8 x |x 10$|^lookup.*, 16384 |^(ragged )?bags,"
 _REHEARSED_WORKLOAD = "^loss, 8 x"
 _REHEARSAL_SLOWDOWN = 10
 
@@ -116,8 +116,8 @@ class Stages:
         return jobs
 
     def _bench(self, name: str, pattern: str, limit_seconds: float, *flags: str) -> Job:
-        command = sys.executable, "-m", "bench", pattern, *flags, "--json", self.results_of(name)
-        return Job(name, command, limit_seconds)
+        output = f"--json={self.results_of(name)}"
+        return Job(name, [sys.executable, "-m", "bench", pattern, *flags, output], limit_seconds)
 
 
 def _on_a_cpu(step: Step) -> Step:
