@@ -120,6 +120,7 @@ def suite() -> Suite:
     else:
         shapes += [
             (rows * 128, 64, {}),
+            (128, 50257, {}),
             (rows, 32768, {}),
             (rows, 128256, {"against_torch": True}),
             (rows, 128256, {"softcap": 30.0}),

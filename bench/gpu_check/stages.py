@@ -26,7 +26,7 @@ _BENCH_PARTS = {
     "rows": ("^(?!loss|linear|log-probs|KL|JSD|soft targets|top )", 360),
 }
 # Workloads whose wall time is mostly the host's.
-_SHORT_WORKLOADS = r", 8 x |x 10$|^lookup.*, 16384 |^(ragged )?bags,"
+_SHORT_WORKLOADS = r", (8|128) x |x 10$|^lookup.*, 16384 |^(ragged )?bags,"
 _REHEARSED_WORKLOAD = "^loss, 8 x"
 _REHEARSAL_SLOWDOWN = 10
 
