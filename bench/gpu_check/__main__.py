@@ -73,10 +73,11 @@ def _results(stages: Stages, runner: Runner) -> Record:
                 piece["plans"] = {plan_of_job[job]: piece.pop("workloads")}
             results = records.merged(results, piece) if results else piece
     results.setdefault("hardware", _first_match(r"GPU 0: (.*) \(", "nvidia-smi", "-L"))
-    results["versions"] = results.get("versions", {}) | {
+    versions = results.get("versions", {}) | {
         "nvcc": _first_match(r"release ([\d.]+)", "nvcc", "--version"),
         "driver": _first_match(r"Driver Version: ([\d.]+)", "nvidia-smi"),
     }
+    results["versions"] = {name: version for name, version in versions.items() if version}
     results["stages"] = runner.outcomes
     experiment = sanitizers.experiment(stages.rehearsal)
     if not stages.rehearsal and all(job.name in runner.outcomes for job in experiment):

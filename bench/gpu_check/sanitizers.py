@@ -8,11 +8,12 @@ from bench.gpu_check.runner import Job, Step
 # Small cases on both sides of the kernels' thresholds. None has a matrix product, with which a test
 # has hung under the sanitizer. The plugin in reach.py fails them if they miss a custom call.
 _SMALL_CASES = (
-    "each_threshold or slices or masked_classes or key_decides or narrower or each_handler"
-    " or kernels_test or kernel_test or exported_test"
+    "kernels_test or kernel_test or exported_test or each_handler or each_threshold or slices"
+    " or masked_classes or key_decides or narrower or steps_with_each_pair or more_features"
 )
+_WITH_PRODUCTS = "linear or product_kernel or log_probs_test or divergence_test"
 SELECTED_TESTS = (
-    *("-k", f"({_SMALL_CASES}) and not linear and not product_kernel"),
+    *("-k", f"({_SMALL_CASES}) and not ({_WITH_PRODUCTS})"),
     *("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py"),
 )
 _ONLY_JAXLP = "--kernel-name=kns=jaxlp"
