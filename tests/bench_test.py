@@ -14,7 +14,7 @@ from absl.testing import absltest
 
 from bench import digest, markdown, records, report
 from bench.gpu_check import __main__ as gpu_check
-from bench.gpu_check import sanitizers
+from bench.gpu_check import plans, sanitizers
 from bench.gpu_check.runner import Job
 from bench.gpu_check.stages import Stages
 
@@ -83,8 +83,8 @@ class ReportTest(absltest.TestCase):
     def test_tables_show_missing_peers_and_count_no_alternative_as_one(self):
         wall = row("k", {"jaxlp unfused": 0.5}, missing={"Liger": "not installed"})
         kernels = {"kernels": "k", "contenders": {"jaxlp": {"seconds": 0.25, "launches": 3}}}
-        plans = {"": {"a": row("k", {"jaxlp": 2})}, "n=1": {"a": row("k", {"jaxlp": 3})}}
-        text = markdown.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=plans), [])
+        timed = {"": {"a": row("k", {"jaxlp": 2})}, "n=1": {"a": row("k", {"jaxlp": 3})}}
+        text = markdown.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=timed), [])
         self.assertIn("| a | 1000 | 50% | 0.0 | 0 | 3.00 |  | missing |", text)
         self.assertIn("not installed", text)
         self.assertIn("| a | 1000 | 250 | 3 |", text)
@@ -146,6 +146,11 @@ class GpuCheckTest(absltest.TestCase):
         self.call(jobs, "a")
         self.assertSameElements(self.published()["workloads"], ["a", "b"])
         self.assertEqual(self.published()["plans"], {"": {"plan-default": row()}})
+
+    def test_each_line_of_the_launch_plan_has_an_alternative(self):
+        source = (digest.ROOT / "cc/loss/cuda_tuning.h").read_text()
+        lines = re.findall(r'{"(\w+)", &Tuning::', source)
+        self.assertSameElements(re.findall(r"(\w+)=", " ".join(plans.WORKLOADS)), lines)
 
     def test_each_job_fits_a_call_and_names_files_that_exist(self):
         steps = itertools.chain(*Stages(self.folder).by_name().values())
