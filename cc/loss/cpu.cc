@@ -212,22 +212,9 @@ void Run(Pool& pool, const loss::WithGradientArgs& args) {
   WithGradient(args).Run(pool);
 }
 
-template <Isa>
-void Run(Pool& pool, const loss::CurvatureArgs& args) {
-  const Rows& rows = args.primal.softmax.rows;
-  AdviseHugePages(rows, args.primal.gradient);
-  decltype(&CurveVectors<float, float, loss::Unshaped<M>>) curve_vectors;
-  loss::WithTypesAndShaper<M>(
-      rows, args.primal.gradient.dtype, [&](auto type, auto out, auto shape) {
-        curve_vectors = CurveVectors<decltype(type), decltype(out), decltype(shape)>;
-      });
-  ForEachSegment(pool, rows, [&](Span span) { WriteCurvature(args, curve_vectors, span); });
-}
-
 template void Run<kIsa>(Pool&, const loss::SumsArgs&);
 template void Run<kIsa>(Pool&, const loss::TangentArgs&);
 template void Run<kIsa>(Pool&, const loss::GradientArgs&);
 template void Run<kIsa>(Pool&, const loss::WithGradientArgs&);
-template void Run<kIsa>(Pool&, const loss::CurvatureArgs&);
 
 }  // namespace jaxlp::cpu

@@ -110,25 +110,6 @@ JAXLP_INLINE void CoverWithVectors(int64_t length, Body body) {
   body(last, Whole{});
 }
 
-// Stores `value_at(index, count)` for vectors that cover [0, length). Each waits until the next one
-// has been computed. So its rounding does not lengthen that chain of dependencies, and the last
-// vector can overlap the one before even if `value_at` reads from `out`.
-template <typename Out, typename ValueAt>
-JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
-  const int64_t last = length - kLanes;
-  if (last < 0) {
-    if (length > 0) Store(out, value_at(0, static_cast<int>(length)), length);
-    return;
-  }
-  Vec waiting = value_at(0, Whole{});
-  for (int64_t i = 0; i < last; i += kLanes) {
-    const Vec next = value_at(Min(i + kLanes, last), Whole{});
-    Store(out + i, waiting);
-    waiting = next;
-  }
-  Store(out + last, waiting);
-}
-
 // Fills the last vector with zeros. A null stream is all zeros.
 [[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
   if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));

@@ -1,6 +1,6 @@
 // The divergence kernels on the CPU. They work on blocks of floats, whatever the types.
 #include "cc/cpu/kernels.h"
-#include "cc/loss/cpu_segments.h"
+#include "cc/loss/cpu_row_group.h"
 #include "cc/loss/divergence.h"
 
 namespace jaxlp::cpu {
@@ -8,41 +8,33 @@ namespace {
 
 using Compared = loss::Compared<Vec>;
 
-// A block of one side.
-class SideBlock {
- public:
-  SideBlock(const Rows& rows, Span block, bool needs_slopes)
-      : ahead_(Stream::OfLogits(rows, block)), is_shaped_(rows.IsShaped()) {
-    Shape(rows, Stream::OfLogits(rows, block), block.length, u_, needs_slopes ? &slopes_ : nullptr);
-  }
-
-  JAXLP_INLINE Vec U(int64_t i) const {
-    ahead_.After(i);
-    return Load(u_.at + i);
-  }
-
-  JAXLP_INLINE loss::Logit<Vec> Logit(int64_t i) const {
-    const loss::Logit<Vec> logit = {Load(u_.at + i)};
-    return {logit.u, is_shaped_ ? Load(slopes_.at + i) : logit.UnlessMasked(M::Splat(1))};
-  }
-
- private:
-  const Prefetcher ahead_;
-  const bool is_shaped_;
-  Floats u_, slopes_;
+// Which side's slopes a kernel needs.
+struct Wanted {
+  bool student, teacher;
 };
 
-// Calls `visit(index, compared)` for each vector of [begin, end). The padding is masked on both
-// sides, so its terms are 0.
-template <typename Visitor>
-JAXLP_INLINE void Compare(const loss::Pair& pair, int32_t row, const SideBlock& student,
-                          const SideBlock& teacher, int64_t begin, int64_t end, Visitor visit) {
-  const auto run = [&](const auto compare) JAXLP_INLINE_LAMBDA {
-    for (int64_t i = begin; i < end; i += kLanes) visit(i, compare(student.U(i), teacher.U(i)));
-  };
-  pair.beta > 0 ? run(loss::Comparison<M, true>(pair, row))
-                : run(loss::Comparison<M, false>(pair, row));
-}
+// Some of one side's logits.
+struct SideBlock {
+  Floats u, slopes;
+  bool has_slopes;
+  Prefetcher ahead;
+
+  SideBlock(const Rows& rows, Span block, bool needs_slopes)
+      : has_slopes(needs_slopes && rows.IsShaped()), ahead(Stream::OfLogits(rows, block)) {
+    Shape(rows, Stream::OfLogits(rows, block), block.length, u, has_slopes ? &slopes : nullptr);
+  }
+
+  SideBlock(const RowGroup& group, const SideBlock& flat)
+      : has_slopes(flat.has_slopes), ahead(flat.ahead) {
+    group.ToColumns(flat.u, u);
+    if (has_slopes) group.ToColumns(flat.slopes, slopes);
+  }
+
+  JAXLP_INLINE loss::Logit<Vec> At(int64_t i) const {
+    const loss::Logit<Vec> logit = {Load(u.at + i)};
+    return {logit.u, has_slopes ? Load(slopes.at + i) : logit.UnlessMasked(M::Splat(1))};
+  }
+};
 
 // Calls `body(begin, end)` for stretches of a block that each lane can sum in one chain.
 template <typename Body>
@@ -52,6 +44,97 @@ JAXLP_INLINE void ForEachStretch(int64_t length, Body body) {
     body(begin, Min(begin + kStretch, length));
 }
 
+// Both sides of a block of one row, or of a group of short rows. Results are lane by lane.
+class PairBlock {
+ public:
+  PairBlock(const loss::Pair& pair, Span block, Wanted wanted)
+      : beta_(pair.beta),
+        length_(block.length),
+        normalizers_(loss::Comparison<M, false>::NormalizersOf(pair, block.row)),
+        student_(pair.student.rows, block, wanted.student),
+        teacher_(pair.teacher.rows, block, wanted.teacher) {}
+
+  PairBlock(const loss::Pair& pair, const RowGroup& group, const RowGroup& other, Wanted wanted)
+      : beta_(pair.beta),
+        length_(group.Classes() * kLanes),
+        normalizers_{group.RowScale(), group.Read(pair.student.max), group.Read(pair.student.total),
+                     group.Read(pair.teacher.max), group.Read(pair.teacher.total)},
+        student_(group, {pair.student.rows, group.Flat(), wanted.student}),
+        teacher_(other, {pair.teacher.rows, other.Flat(), wanted.teacher}) {}
+
+  loss::DivergenceSums<Vec> Sums() const {
+    loss::DivergenceSums<Vec> total;
+    WithComparison([&](const auto compare) JAXLP_INLINE_LAMBDA {
+      ForEachStretch(length_, [&](int64_t begin, int64_t end) JAXLP_INLINE_LAMBDA {
+        loss::DivergenceSums<Vec> sums;
+        for (int64_t i = begin; i < end; i += kLanes) sums.Merge(At(compare, i).terms);
+        total.Merge(sums);
+      });
+    });
+    return total;
+  }
+
+  // `factor` times the divergence's gradient in one side's stored logits.
+  void Gradient(bool of_other, Vec pull, Vec factor, Floats& gradient) const {
+    factor *= normalizers_.s;
+    WithComparison([&](const auto compare) JAXLP_INLINE_LAMBDA {
+      const auto write = [&](const SideBlock& side, auto slope_of) JAXLP_INLINE_LAMBDA {
+        for (int64_t i = 0; i < length_; i += kLanes)
+          Store(gradient.at + i, slope_of(At(compare, i)) * (side.At(i).slope * factor));
+      };
+      if (of_other) return write(teacher_, [&](const Compared& at) { return at.OtherSlope(pull); });
+      write(student_, [&](const Compared& at) { return at.Slope(pull); });
+    });
+  }
+
+  // The divergence's slope along one side's tangent `dx`.
+  Vec Slope(bool of_other, Vec pull, const Floats& dx, Prefetcher ahead) const {
+    Floats gradient;
+    Gradient(of_other, pull, M::Splat(1), gradient);
+    const SideBlock& side = of_other ? teacher_ : student_;
+    Vec total = {};
+    ForEachStretch(length_, [&](int64_t begin, int64_t end) {
+      Vec sum = {};
+      for (int64_t i = begin; i < end; i += kLanes) {
+        ahead.After(i);
+        sum += side.At(i).UnlessMasked(Load(gradient.at + i) * Load(dx.at + i));
+      }
+      total += sum;
+    });
+    return total;
+  }
+
+ private:
+  template <typename Visitor>
+  JAXLP_INLINE void WithComparison(Visitor visit) const {
+    if (beta_ > 0) return visit(loss::Comparison<M, true>(beta_, normalizers_));
+    visit(loss::Comparison<M, false>(beta_, normalizers_));
+  }
+
+  // What fills the last vector is masked on both sides, so its terms are 0.
+  template <typename Comparison>
+  JAXLP_INLINE Compared At(const Comparison& compare, int64_t i) const {
+    student_.ahead.After(i);
+    teacher_.ahead.After(i);
+    return compare(Load(student_.u.at + i), Load(teacher_.u.at + i));
+  }
+
+  const float beta_;
+  const int64_t length_;
+  const loss::Normalizers<Vec> normalizers_;
+  const SideBlock student_, teacher_;
+};
+
+// If both sides have short rows, calls `visit(student's group, teacher's group)` and returns true.
+template <typename Visitor>
+bool RunInGroups(Pool& pool, const loss::Pair& pair, Visitor visit) {
+  if (!RowGroup::Fits(pair.student.rows) || !RowGroup::Fits(pair.teacher.rows)) return false;
+  ForEachGroup(pool, pair.student.rows, [&](int32_t first) {
+    visit(RowGroup(pair.student.rows, first), RowGroup(pair.teacher.rows, first));
+  });
+  return true;
+}
+
 // See `ScanSpan`.
 struct ValueScanner {
   using Partial = loss::DivergenceSums<float>;
@@ -59,51 +142,21 @@ struct ValueScanner {
   const loss::Pair& pair;
 
   void Add(Partial& partial, Span block) const {
-    const SideBlock student(pair.student.rows, block, /*needs_slopes=*/false);
-    const SideBlock teacher(pair.teacher.rows, block, /*needs_slopes=*/false);
-    loss::DivergenceSums<Vec> total;
-    ForEachStretch(block.length, [&](int64_t begin, int64_t end) JAXLP_INLINE_LAMBDA {
-      loss::DivergenceSums<Vec> sums;
-      Compare(pair, block.row, student, teacher, begin, end,
-              [&](int64_t, const Compared& compared)
-                  JAXLP_INLINE_LAMBDA { sums.Merge(compared.terms); });
-      total.Merge(sums);
-    });
-    partial.Merge({SumOfLanes(total.divergence), SumOfLanes(total.pull),
-                   SumOfLanes(total.other_pull), SumOfLanes(total.excess)});
+    const loss::DivergenceSums<Vec> sums = PairBlock(pair, block, {}).Sums();
+    partial.Merge({SumOfLanes(sums.divergence), SumOfLanes(sums.pull), SumOfLanes(sums.other_pull),
+                   SumOfLanes(sums.excess)});
   }
 
   void Merge(Partial& partial, int32_t, const Partial& other) const { partial.Merge(other); }
 };
 
-// The slopes of a row's divergence in s * u, or with `of_other` in s * u'.
-void WriteSlopes(const loss::Pair& pair, Span block, const SideBlock& student,
-                 const SideBlock& teacher, bool of_other, float pull, Floats& slopes) {
-  const auto write = [&](auto slope_of) JAXLP_INLINE_LAMBDA {
-    Compare(pair, block.row, student, teacher, 0, block.length,
-            [&](int64_t i, const Compared& compared)
-                JAXLP_INLINE_LAMBDA { Store(slopes.at + i, slope_of(compared)); });
-  };
-  if (of_other) return write([&](const Compared& compared) { return compared.OtherSlope(pull); });
-  write([&](const Compared& compared) { return compared.Slope(pull); });
-}
-
-// sum_j slopes[j] * du[j]
-float Along(Stream tangent, int length, const SideBlock& side, const Floats& slopes) {
-  Floats dx;
-  Widen(tangent, length, dx);
-  Vec total = {};
-  ForEachStretch(length, [&](int64_t begin, int64_t end) {
-    Vec sum = {};
-    for (int64_t i = begin; i < end; i += kLanes) {
-      Prefetcher(tangent).After(i);
-      const loss::Logit<Vec> logit = side.Logit(i);
-      sum += logit.UnlessMasked(Load(slopes.at + i) * logit.slope * Load(dx.at + i));
-    }
-    total += sum;
-  });
-  return SumOfLanes(total);
-}
+// One side's operands of the tangent kernel.
+struct Moving {
+  bool is_other;
+  const Rows& rows;
+  const void* tangent;
+  const float* pull;
+};
 
 struct TangentScanner {
   struct Partial {
@@ -112,72 +165,96 @@ struct TangentScanner {
 
   const loss::DivergenceTangentArgs& args;
 
+  Wanted Sides() const { return {args.tangent != nullptr, args.other_tangent != nullptr}; }
+
+  template <typename Visitor>
+  void ForEachMoving(Visitor visit) const {
+    if (args.tangent) visit(Moving{false, args.pair.student.rows, args.tangent, args.pull});
+    if (args.other_tangent)
+      visit(Moving{true, args.pair.teacher.rows, args.other_tangent, args.other_pull});
+  }
+
   void Add(Partial& partial, Span block) const {
-    const Rows &rows = args.pair.student.rows, &other = args.pair.teacher.rows;
-    const SideBlock student(rows, block, /*needs_slopes=*/args.tangent);
-    const SideBlock teacher(other, block, /*needs_slopes=*/args.other_tangent);
-    Floats slopes;
-    if (args.tangent) {
-      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/false, args.pull[block.row],
-                  slopes);
-      partial.slope +=
-          Along(Stream::Of(rows.dtype, args.tangent, rows, block), block.length, student, slopes);
-    }
-    if (args.other_tangent) {
-      WriteSlopes(args.pair, block, student, teacher, /*of_other=*/true, args.other_pull[block.row],
-                  slopes);
-      partial.slope += Along(Stream::Of(other.dtype, args.other_tangent, other, block),
-                             block.length, teacher, slopes);
-    }
+    const PairBlock pair(args.pair, block, Sides());
+    ForEachMoving([&](const Moving& side) {
+      const Stream tangent = Stream::Of(side.rows.dtype, side.tangent, side.rows, block);
+      Floats dx;
+      Widen(tangent, block.length, dx);
+      partial.slope += SumOfLanes(
+          pair.Slope(side.is_other, M::Splat(side.pull[block.row]), dx, Prefetcher(tangent)));
+    });
   }
 
   void Merge(Partial& partial, int32_t, Partial other) const { partial.slope += other.slope; }
-};
 
-// `rows` are those of the gradient's side.
-void WriteGradient(const loss::DivergenceGradientArgs& args, const Rows& rows, Span block) {
-  const Span live = block.Live(rows);
-  const SideBlock student(args.pair.student.rows, live, /*needs_slopes=*/!args.of_other);
-  const SideBlock teacher(args.pair.teacher.rows, live, /*needs_slopes=*/args.of_other);
-  Floats slopes;
-  const float pull = (args.of_other ? args.other_pull : args.pull)[block.row];
-  WriteSlopes(args.pair, live, student, teacher, args.of_other, pull, slopes);
-  const SideBlock& side = args.of_other ? teacher : student;
-  const float factor = args.cotangent[block.row] * rows.RowScale(block.row);
-  WithType(args.gradient.dtype, [&](auto type) {
-    auto* out =
-        static_cast<decltype(type)*>(args.gradient.data) + rows.Offset(block.row) + block.begin;
-    WriteVectors(out, live.length, [&](int64_t i, auto) JAXLP_INLINE_LAMBDA {
-      return Load(slopes.at + i) * side.Logit(i).slope * factor;
+  void WriteGroup(const RowGroup& group, const RowGroup& other) const {
+    const PairBlock pair(args.pair, group, other, Sides());
+    Vec slope = {};
+    ForEachMoving([&](const Moving& side) {
+      const RowGroup& own = side.is_other ? other : group;
+      const Stream tangent = Stream::Of(side.rows.dtype, side.tangent, side.rows, own.Flat());
+      Floats dx;
+      own.ReadColumns(side.rows.dtype, side.tangent, dx);
+      slope += pair.Slope(side.is_other, group.Read(side.pull), dx, Prefetcher(tangent));
     });
-    memset(out + live.length, 0, (block.length - live.length) * sizeof(type));
-  });
-}
+    group.Write(args.slope, slope);
+  }
+};
 
 }  // namespace
 
 template <Isa>
 void Run(Pool& pool, const loss::DivergenceArgs& args) {
+  const auto write_group = [&](const RowGroup& group, const RowGroup& other) {
+    const loss::DivergenceSums<Vec> sums = PairBlock(args.pair, group, other, {}).Sums();
+    group.Write(args.divergence, sums.divergence);
+    group.Write(args.pull, sums.pull);
+    group.Write(args.other_pull, sums.other_pull);
+    group.Write(args.excess, sums.excess);
+  };
+  if (RunInGroups(pool, args.pair, write_group)) return;
   ScanRows(pool, args.pair.student.rows, args.scratch, ValueScanner{args.pair},
            [&](int32_t row, const ValueScanner::Partial& total) { total.Write(args, row); });
 }
 
 template <Isa>
 void Run(Pool& pool, const loss::DivergenceTangentArgs& args) {
-  const Rows& rows = args.pair.student.rows;
-  ScanRows(pool, rows, args.scratch, TangentScanner{args},
-           [&](int32_t row, TangentScanner::Partial total) {
-             args.slope[row] = rows.Skips(row) ? 0 : total.slope * rows.RowScale(row);
-           });
+  const TangentScanner scanner = {args};
+  const auto write_group = [&](const RowGroup& group, const RowGroup& other) {
+    scanner.WriteGroup(group, other);
+  };
+  if (RunInGroups(pool, args.pair, write_group)) return;
+  ScanRows(pool, args.pair.student.rows, args.scratch, scanner,
+           [&](int32_t row, TangentScanner::Partial total) { args.slope[row] = total.slope; });
 }
 
 template <Isa>
 void Run(Pool& pool, const loss::DivergenceGradientArgs& args) {
   const Rows& rows = args.of_other ? args.pair.teacher.rows : args.pair.student.rows;
+  const float* pull = args.of_other ? args.other_pull : args.pull;
+  const Wanted wanted = {!args.of_other, args.of_other};
   AdviseHugePages(rows, args.gradient);
-  ForEachSegment(pool, rows, [&](Span span) {
-    ForEachBlock(span, [&](Span block) { WriteGradient(args, rows, block); });
-  });
+
+  const auto write_group = [&](const RowGroup& group, const RowGroup& other) {
+    Floats gradient;
+    PairBlock(args.pair, group, other, wanted)
+        .Gradient(args.of_other, group.Read(pull), group.Read(args.cotangent), gradient);
+    (args.of_other ? other : group).WriteColumns(gradient, args.gradient);
+  };
+  if (RunInGroups(pool, args.pair, write_group)) return;
+
+  const auto write_block = [&](Span block) {
+    const Span live = block.Live(rows);
+    void* out = block.In(args.gradient, rows);
+    ZeroFrom(live.length, block.length, args.gradient.dtype, out);
+    if (live.length == 0) return;
+    Floats gradient;
+    PairBlock(args.pair, live, wanted)
+        .Gradient(args.of_other, M::Splat(pull[block.row]), M::Splat(args.cotangent[block.row]),
+                  gradient);
+    Narrow(gradient, live.length, args.gradient.dtype, out);
+  };
+  ForEachSegment(pool, rows, [&](Span span) { ForEachBlock(span, write_block); });
 }
 
 template void Run<kIsa>(Pool&, const loss::DivergenceArgs&);

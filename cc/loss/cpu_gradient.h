@@ -12,65 +12,101 @@ using Cotangents = loss::Cotangents<Scalar>;
 
 JAXLP_INLINE constexpr bool HasTargets(SumSet set) { return (set & loss::kTargetSums) != 0; }
 
-JAXLP_INLINE loss::Cotangents<M> InEachLane(const Cotangents& of_row) {
+// The cotangents of sums outside `set` become 0.
+JAXLP_INLINE loss::Cotangents<M> InEachLane(const Cotangents& of_row, SumSet set = loss::kAllSums) {
   loss::Cotangents<M> lanes = {M::Splat(of_row.max), M::Splat(of_row.s)};
-  lanes.sums.Update(loss::kAllSums, [&](auto reducer, Vec) JAXLP_INLINE_LAMBDA {
-    return M::Splat(of_row.sums[reducer.kSum]);
-  });
+  lanes.sums.Update(set, [&](auto reducer, Vec)
+                             JAXLP_INLINE_LAMBDA { return M::Splat(of_row.sums[reducer.kSum]); });
   return lanes;
+}
+
+// Stores `value_at(index)` for whole vectors that cover [0, length), which is at least kLanes. Each
+// waits until the next has been computed. So its rounding does not lengthen that chain of
+// dependencies, and the last can overlap the one before even if `value_at` reads from `out`.
+template <typename Out, typename ValueAt>
+JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
+  const int64_t last = length - kLanes;
+  Vec waiting = value_at(0);
+  for (int64_t i = 0; i < last; i += kLanes) {
+    const Vec next = value_at(Min(i + kLanes, last));
+    Store(out + i, waiting);
+    waiting = next;
+  }
+  Store(out + last, waiting);
 }
 
 // What the gradient of some consecutive elements is made from.
 struct Elements {
   int length;
   const void* logits;
-  const float* weights;         // Null for ones.
-  const float* targets;         // Whole vectors, for a set that has their sums.
+  const float* weights;  // Null for ones.
+  const float* targets;
   Stream ahead, targets_ahead;  // What to prefetch.
 };
 
 // Treats no element as the pivot. The gradient may take the logits' place.
-template <typename T, typename Out, typename Shape>
-void PullVectors(const Rows& rows, SumSet pulled, const loss::Cotangents<M>& of_lanes,
-                 const Elements& elements, void* gradient) {
-  // Copies, which the compiler knows that the stores do not change.
+template <SumSet kSet, typename T, typename Out, typename Shape>
+void PullVectors(const Rows& rows, const loss::Cotangents<M>& of_lanes, const Elements& elements,
+                 void* gradient) {
+  // Copies, so that the compiler knows that the stores do not change them.
   const loss::Cotangents<M> cotangents = of_lanes;
   const T* logits = static_cast<const T*>(elements.logits);
   const float *weights = elements.weights, *targets = elements.targets;
-  const Prefetcher ahead(elements.ahead), targets_ahead(elements.targets_ahead);
+  const void* ahead = elements.ahead.data;
+  const Prefetcher targets_ahead(elements.targets_ahead, elements.ahead);
   const Shape shape(rows);
-  const auto write = [&](SumSet set) JAXLP_INLINE_LAMBDA {
-    WriteVectors(static_cast<Out*>(gradient), elements.length,
-                 [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-                   ahead.After(i);
-                   if (HasTargets(set)) targets_ahead.After(i);
-                   const loss::Column<Vec> column = {Load(logits + i, count),
-                                                     WeightsAt(weights, i, count),
-                                                     HasTargets(set) ? Load(targets + i) : Vec{}};
-                   return cotangents.OfLogit(set, shape, column);
-                 });
-  };
-  pulled == loss::kPlainSums ? write(loss::kPlainSums) : write(pulled);
+  WriteVectors(static_cast<Out*>(gradient), elements.length, [&](int64_t i) JAXLP_INLINE_LAMBDA {
+    Prefetch(ahead, i * sizeof(T) + kPrefetchBytes);
+    if (HasTargets(kSet)) targets_ahead.After(i);
+    const loss::Column<Vec> column = {Load(logits + i), WeightsAt(weights, i, Whole{}),
+                                      HasTargets(kSet) ? Load(targets + i) : Vec{}};
+    return cotangents.OfLogit(kSet, shape, column);
+  });
 }
 
-// Calls `write_classes(live span)`, then writes `of_pivot(column)` for the pivot and zeros for the
-// padding. `of_pivot` is called first, since the result may take the place of what it reads.
-template <typename WriteClasses, typename OfPivot>
+// The usual sets have loops of their own, and the others take the loop of all the reducers. The
+// cotangents of the sums that are not pulled must be 0.
+struct PullLoop {
+  void (*run)(const Rows&, const loss::Cotangents<M>&, const Elements&, void*);
+  bool reads_targets;
+
+  template <typename T, typename Out, typename Shape>
+  static PullLoop For(SumSet pulled) {
+    constexpr SumSet kSmoothed = loss::kPlainSums | loss::Only(loss::kGap);
+    if (pulled == loss::kPlainSums) return {PullVectors<loss::kPlainSums, T, Out, Shape>};
+    if ((pulled & ~loss::Only(loss::kWeight)) == kSmoothed)
+      return {PullVectors<kSmoothed, T, Out, Shape>};
+    if constexpr (Shape::kIsIdentity) {
+      if (pulled == loss::kTopSums) return {PullVectors<loss::kTopSums, T, Out, Shape>};
+    }
+    return {PullVectors<loss::kAllSums, T, Out, Shape>, /*reads_targets=*/true};
+  }
+};
+
+// Writes a span's classes and zeros for its padding. `write_vectors(live span)` writes all but the
+// pivot, and `of_class(column, is_pivot)` gives one element. The result may take the place of what
+// they read.
+template <typename WriteVectors, typename OfClass>
 JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, DType dtype, void* out,
-                            WriteClasses write_classes, OfPivot of_pivot) {
+                            WriteVectors write_vectors, OfClass of_class) {
   const Span live = span.Live(rows);
   const int32_t pivot = rows.labels[span.row];
-  const float at_pivot = live.Holds(pivot) ? of_pivot(pivot) : 0;
-  if (live.length > 0) write_classes(live);
-  if (live.Holds(pivot)) StoreOne(dtype, out, pivot - span.begin, at_pivot);
+  if (live.length < kLanes) {
+    for (int i = 0; i < live.length; ++i)
+      StoreOne(dtype, out, i, of_class(span.begin + i, span.begin + i == pivot));
+  } else {
+    const float at_pivot = live.Holds(pivot) ? of_class(pivot, true) : 0;
+    write_vectors(live);
+    if (live.Holds(pivot)) StoreOne(dtype, out, pivot - span.begin, at_pivot);
+  }
   ZeroFrom(live.length, span.length, dtype, out);
 }
 
-JAXLP_INLINE float PivotGradient(const Rows& rows, SumSet pulled, const Cotangents& cotangents,
-                                 const loss::Column<float>& column) {
+JAXLP_INLINE float GradientOfClass(const Rows& rows, SumSet pulled, const Cotangents& cotangents,
+                                   const loss::Column<float>& column, bool is_pivot) {
   if (rows.IsShaped())
-    return cotangents.OfSpecialLogit(pulled, loss::Shaper<Scalar>(rows), column, /*is_pivot=*/true);
-  return cotangents.OfSpecialLogit(pulled, loss::Unshaped<Scalar>(rows), column, /*is_pivot=*/true);
+    return cotangents.OfSpecialLogit(pulled, loss::Shaper<Scalar>(rows), column, is_pivot);
+  return cotangents.OfSpecialLogit(pulled, loss::Unshaped<Scalar>(rows), column, is_pivot);
 }
 
 // The exponentials of one row, from the pass for its sums to the pass for its gradient.
@@ -85,28 +121,25 @@ class GradientWriter {
   GradientWriter(const loss::Softmax& softmax, SumSet pulled, loss::Gradient gradient)
       : softmax_(softmax), rows_(softmax.rows), pulled_(pulled), gradient_(gradient) {
     loss::WithTypesAndShaper<M>(rows_, gradient.dtype, [&](auto type, auto out, auto shape) {
-      pull_vectors_ = PullVectors<decltype(type), decltype(out), decltype(shape)>;
+      loop_ = PullLoop::For<decltype(type), decltype(out), decltype(shape)>(pulled);
     });
   }
 
   void FromLogits(const Cotangents& cotangents, Span span) const {
-    const loss::Cotangents<M> lanes = InEachLane(cotangents);
-    const auto pull = [&](Span part, const float* targets, Stream stored_targets) {
-      const Stream logits = Stream::OfLogits(rows_, part);
-      pull_vectors_(
-          rows_, pulled_, lanes,
-          {part.length, logits.data, part.Weights(rows_), targets, logits, stored_targets},
-          part.In(gradient_, rows_));
+    const loss::Cotangents<M> lanes = InEachLane(cotangents, pulled_);
+    const auto write_vectors = [&](Span live) {
+      const Stream logits = Stream::OfLogits(rows_, live);
+      const Stream stored = Stream::Of(
+          softmax_.targets_dtype, HasTargets(pulled_) ? softmax_.targets : nullptr, rows_, live);
+      Floats targets;
+      if (loop_.reads_targets) Widen(stored, live.length, targets);
+      loop_.run(rows_, lanes,
+                {live.length, logits.data, live.Weights(rows_), targets.at, logits, stored},
+                live.In(gradient_, rows_));
     };
-    Write(cotangents, span, [&](Span live) {
-      if (!HasTargets(pulled_)) return pull(live, nullptr, {});
-      ForEachBlock(live, [&](Span block) {
-        const Stream stored = Stream::Of(softmax_.targets_dtype, softmax_.targets, rows_, block);
-        Floats targets;
-        Widen(stored, block.length, targets);
-        pull(block, targets.at, stored);
-      });
-    });
+    const int32_t step = loop_.reads_targets ? kBlock : span.length;
+    for (; span.length > 0; span = span.After(step))
+      Write(cotangents, span.First(step), write_vectors);
   }
 
   // A whole row, from what `AddBlock` kept. With smoothing, every weight and slope must be 1.
@@ -131,63 +164,22 @@ class GradientWriter {
   }
 
  private:
-  template <typename WriteClasses>
+  template <typename WriteVectors>
   JAXLP_INLINE void Write(const Cotangents& cotangents, Span span,
-                          WriteClasses write_classes) const {
-    WriteSpan(rows_, span, gradient_.dtype, span.In(gradient_, rows_), write_classes,
-              [&](int32_t pivot) JAXLP_INLINE_LAMBDA {
-                return PivotGradient(rows_, pulled_, cotangents,
-                                     loss::ColumnAt(softmax_, span.row, pivot));
-              });
+                          WriteVectors write_vectors) const {
+    const auto of_class = [&](int32_t column, bool is_pivot) JAXLP_INLINE_LAMBDA {
+      return GradientOfClass(rows_, pulled_, cotangents, loss::ColumnAt(softmax_, span.row, column),
+                             is_pivot);
+    };
+    WriteSpan(rows_, span, gradient_.dtype, span.In(gradient_, rows_), write_vectors, of_class);
   }
 
   const loss::Softmax& softmax_;
   const Rows& rows_;
   SumSet pulled_;
   loss::Gradient gradient_;
-  decltype(&PullVectors<float, float, loss::Unshaped<M>>) pull_vectors_;
+  PullLoop loop_;
 };
-
-// Treats no element as the pivot.
-template <typename T, typename Out, typename Shape>
-void CurveVectors(const loss::CurvatureArgs& args, const Cotangents& of_row,
-                  const Cotangents& moved_of_row, Span span) {
-  const Rows& rows = args.primal.softmax.rows;
-  const int64_t offset = rows.Offset(span.row) + span.begin;
-  const T* logits = static_cast<const T*>(rows.logits) + offset;
-  const T* tangent = static_cast<const T*>(args.tangent) + offset;
-  const float* weights = span.Weights(rows);
-  const Shape shape(rows);
-  const SumSet set = loss::kPlainSums | (rows.smoothing ? loss::kSmoothingSums : 0);
-  const loss::Cotangents<M> cotangents = InEachLane(of_row), moved = InEachLane(moved_of_row);
-  WriteVectors(static_cast<Out*>(args.primal.gradient.data) + offset, span.length,
-               [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-                 Prefetch(logits + i, kPrefetchBytes);
-                 Prefetch(tangent + i, kPrefetchBytes);
-                 const loss::Column<Vec> column = {Load(logits + i, count),
-                                                   WeightsAt(weights, i, count), Vec{},
-                                                   Load(tangent + i, count)};
-                 return cotangents.Curvature(set, shape, column, /*is_pivot=*/false, moved);
-               });
-}
-
-template <typename Vectors>
-void WriteCurvature(const loss::CurvatureArgs& args, Vectors curve_vectors, Span span) {
-  const loss::Softmax& softmax = args.primal.softmax;
-  const Rows& rows = softmax.rows;
-  const auto cotangents = Cotangents::Read(args.primal.cotangents, rows, args.primal.max, span.row);
-  const auto moved = Cotangents::Read(args.cotangent_tangents, rows, args.primal.max, span.row);
-  const loss::Gradient result = args.primal.gradient;
-  WriteSpan(
-      rows, span, result.dtype, span.In(result, rows),
-      [&](Span live) { curve_vectors(args, cotangents, moved, live); },
-      [&](int32_t pivot) {
-        loss::Column<float> column = loss::ColumnAt(softmax, span.row, pivot);
-        column.dx = ElementAt(rows.dtype, args.tangent, rows.Offset(span.row) + pivot);
-        return cotangents.Curvature(softmax.Wanted(), loss::Shaper<Scalar>(rows), column,
-                                    /*is_pivot=*/true, moved);
-      });
-}
 
 [[maybe_unused]] void WriteTargetsGradient(const loss::GradientArgs& args, Span span) {
   const loss::Softmax& softmax = args.softmax;
@@ -212,13 +204,12 @@ void WriteCurvature(const loss::CurvatureArgs& args, Vectors curve_vectors, Span
     });
     Narrow(values, block.length, args.gradient.dtype, block.In(args.gradient, rows));
   };
-  WriteSpan(
-      rows, span, args.gradient.dtype, span.In(args.gradient, rows),
-      [&](Span live) { ForEachBlock(live, write_block); },
-      [&](int32_t pivot) {
-        return cotangents.OfTarget(loss::kAllSums, loss::Unshaped<Scalar>(rows),
-                                   loss::ColumnAt(softmax, span.row, pivot), /*is_pivot=*/true);
-      });
+  const auto write_vectors = [&](Span live) { ForEachBlock(live, write_block); };
+  const auto of_class = [&](int32_t column, bool is_pivot) {
+    return cotangents.OfTarget(loss::kAllSums, loss::Shaper<Scalar>(rows),
+                               loss::ColumnAt(softmax, span.row, column), is_pivot);
+  };
+  WriteSpan(rows, span, args.gradient.dtype, span.In(args.gradient, rows), write_vectors, of_class);
 }
 
 }  // namespace

@@ -180,15 +180,18 @@ class Backward {
     const auto cotangents = Cotangents::Read(args_.loss.cotangents, rows, args_.loss.max, span.row);
     const float *logits = chunk_.Logits(span.begin, span.row), *weights = span.Weights(rows);
     BF16* gradient = GradientAt(span.row, span.begin);
-    const auto write_classes = [&](Span live) {
+    const auto write_vectors = [&](Span live) {
       const Elements elements = {
           live.length, logits, weights, /*targets=*/nullptr, {DType::kF32, logits}};
-      PullVectors<float, BF16, Shape>(rows, pulled, InEachLane(cotangents), elements, gradient);
+      PullLoop::For<float, BF16, Shape>(pulled).run(rows, InEachLane(cotangents, pulled), elements,
+                                                    gradient);
     };
-    WriteSpan(rows, span, DType::kBF16, gradient, write_classes, [&](int32_t pivot) {
-      const int32_t index = pivot - span.begin;
-      return PivotGradient(rows, pulled, cotangents, {logits[index], weights ? weights[index] : 1});
-    });
+    const auto of_class = [&](int32_t column, bool is_pivot) {
+      const int32_t index = column - span.begin;
+      return GradientOfClass(rows, pulled, cotangents,
+                             {logits[index], weights ? weights[index] : 1}, is_pivot);
+    };
+    WriteSpan(rows, span, DType::kBF16, gradient, write_vectors, of_class);
   }
 
   template <typename Shape>

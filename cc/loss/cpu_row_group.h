@@ -30,7 +30,10 @@ class RowGroup {
   JAXLP_INLINE Ints IsClass(Ints column) const {
     return (0 <= column) & (column < classes_) & ~skipped_;
   }
-  JAXLP_INLINE bool AllSkipped() const { return M::AllBelowOne(skipped_ ? Vec{} : M::Splat(1)); }
+  // Whether there is nothing to read.
+  JAXLP_INLINE bool IsEmpty() const {
+    return classes_ == 0 || M::AllBelowOne(skipped_ ? Vec{} : M::Splat(1));
+  }
 
   // All the rows as one span.
   JAXLP_INLINE Span Flat() const { return {first_, 0, count_ * rows_.width}; }

@@ -32,7 +32,7 @@ AroundLabel SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
   Floats weights;
   flat.set = block.set = softmax.Wanted();
   flat.length = group.Flat().length;
-  block.length = group.AllSkipped() ? 0 : group.Classes() * kLanes;
+  block.length = group.IsEmpty() ? 0 : group.Classes() * kLanes;
   block.weights = nullptr;
   if (block.length > 0) {
     flat.Convert(softmax.rows, sources, /*needs_slopes=*/false);
@@ -87,28 +87,33 @@ AroundLabel SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
 
 // The gradient of the logits, but for the terms of picks.
 void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet pulled,
-                   const loss::Cotangents<M>& cotangents, loss::Gradient gradient) {
+                   const loss::Cotangents<M>& given, loss::Gradient gradient) {
   const Rows& rows = softmax.rows;
   Floats columns, weights_columns, targets;
-  if (!group.AllSkipped()) {
-    group.ReadColumns(rows.dtype, rows.logits, columns);
-    const float* weights =
-        (pulled & ~loss::kTopSums) != 0 ? group.ReadWeights(weights_columns) : nullptr;
-    if (HasTargets(pulled)) group.ReadColumns(softmax.targets_dtype, softmax.targets, targets);
-    const loss::Column<Vec> pivot = {
-        group.Gather(columns.at, group.Labels(), 0),
-        weights ? group.Gather(weights, group.Labels(), 0) : M::Splat(1)};
-    loss::WithShaper<M>(rows, [&](auto shape) {
-      const Vec at_pivot = cotangents.OfSpecialLogit(pulled, shape, pivot, /*is_pivot=*/true);
-      const Stream ahead = Stream::OfLogits(rows, group.Flat());
-      PullVectors<float, float, decltype(shape)>(
-          rows, pulled, cotangents,
-          {group.Classes() * kLanes, columns.at, weights, targets.at, ahead, ahead}, columns.at);
-      group.ForEachAt(group.Labels(), [&](int lane, int index) JAXLP_INLINE_LAMBDA {
-        columns.at[index] = at_pivot[lane];
-      });
-    });
-  }
+  if (group.IsEmpty()) return group.WriteColumns(columns, gradient);
+  loss::Cotangents<M> cotangents = given;
+  cotangents.sums.Update(~pulled, [](auto, Vec) { return Vec{}; });
+
+  group.ReadColumns(rows.dtype, rows.logits, columns);
+  const float* weights =
+      (pulled & ~loss::kTopSums) != 0 ? group.ReadWeights(weights_columns) : nullptr;
+  const loss::Column<Vec> pivot = {
+      group.Gather(columns.at, group.Labels(), 0),
+      weights ? group.Gather(weights, group.Labels(), 0) : M::Splat(1)};
+  Vec at_pivot;
+  PullLoop loop;
+  loss::WithShaper<M>(rows, [&](auto shape) {
+    at_pivot = cotangents.OfSpecialLogit(pulled, shape, pivot, /*is_pivot=*/true);
+    loop = PullLoop::For<float, float, decltype(shape)>(pulled);
+  });
+  if (loop.reads_targets)
+    group.ReadColumns(softmax.targets_dtype, HasTargets(pulled) ? softmax.targets : nullptr,
+                      targets);
+  const Stream ahead = Stream::OfLogits(rows, group.Flat());
+  loop.run(rows, cotangents, {group.Classes() * kLanes, columns.at, weights, targets.at, ahead},
+           columns.at);
+  group.ForEachAt(group.Labels(), [&](int lane, int index)
+                                      JAXLP_INLINE_LAMBDA { columns.at[index] = at_pivot[lane]; });
   group.WriteColumns(columns, gradient);
 }
 

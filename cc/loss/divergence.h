@@ -33,11 +33,17 @@ struct Compared {
   DivergenceSums<Real> terms;
 
   // The slopes of a row's divergence in s * u and s * u'.
-  JAXLP_INLINE Real Slope(float pull) const { return terms.pull - pull * student; }
-  JAXLP_INLINE Real OtherSlope(float pull) const { return terms.other_pull - pull * teacher; }
+  JAXLP_INLINE Real Slope(Real pull) const { return terms.pull - pull * student; }
+  JAXLP_INLINE Real OtherSlope(Real pull) const { return terms.other_pull - pull * teacher; }
 };
 
-// Compares the classes of one row. kMixed says that beta is not 0.
+// What turns a row's logits into probabilities.
+template <typename Real>
+struct Normalizers {
+  Real s, max, total, other_max, other_total;
+};
+
+// Compares the classes of one row, or of one row in each lane. kMixed says that beta is not 0.
 //
 // Where S is near T, phi is a small difference of large terms. It then comes from a series in
 // r = log(S / T), and r comes from the difference of the logits.
@@ -46,27 +52,34 @@ class Comparison {
  public:
   using Real = typename M::Real;
 
-  JAXLP_INLINE Comparison(const Pair& pair, int32_t row)
-      : s_(pair.student.rows.RowScale(row)),
-        beta_(pair.beta),
-        max_(pair.student.max[row]),
-        other_max_(pair.teacher.max[row]),
-        per_total_(1 / pair.student.total[row]),
-        per_other_total_(1 / pair.teacher.total[row]),
-        log_totals_(Log<M>(M::Splat(pair.student.total[row] / pair.teacher.total[row]))) {
+  JAXLP_INLINE Comparison(float beta, const Normalizers<Real>& row)
+      : beta_(beta),
+        s_(row.s),
+        max_(row.max),
+        other_max_(row.other_max),
+        per_total_(1 / row.total),
+        per_other_total_(1 / row.other_total) {
     // The difference of two close logits is exact, unlike their distances from the maxima.
-    const float gap = max_ - other_max_;
-    const bool close = -1 < s_ * gap && s_ * gap < 1;
-    origin_ = close ? 0 : max_;
-    other_origin_ = close ? 0 : other_max_;
-    gap_ = close ? gap : 0;
+    const Real gap = s_ * (max_ - other_max_);
+    const auto close = gap * gap < 1;
+    origin_ = close ? Real{} : max_;
+    other_origin_ = close ? Real{} : other_max_;
+    offset_ = -Log<M>(row.total / row.other_total) - (close ? gap : Real{});
+  }
+
+  JAXLP_INLINE Comparison(const Pair& pair, int32_t row)
+      : Comparison(pair.beta, NormalizersOf(pair, row)) {}
+
+  JAXLP_INLINE static Normalizers<Real> NormalizersOf(const Pair& pair, int32_t row) {
+    return {M::Splat(pair.student.rows.RowScale(row)), M::Splat(pair.student.max[row]),
+            M::Splat(pair.student.total[row]), M::Splat(pair.teacher.max[row]),
+            M::Splat(pair.teacher.total[row])};
   }
 
   JAXLP_INLINE Compared<Real> operator()(Real u, Real other_u) const {
     const Real student = M::Exp2((u - max_) * (s_ * kLog2E)) * per_total_;
     const Real teacher = M::Exp2((other_u - other_max_) * (s_ * kLog2E)) * per_other_total_;
-    const Real r =
-        M::Fma((u - origin_) - (other_u - other_origin_) - gap_, M::Splat(s_), -log_totals_);
+    const Real r = M::Fma((u - origin_) - (other_u - other_origin_), s_, offset_);
     if constexpr (!kMixed) {
       return {student, teacher, Forward(student, teacher, r)};
     } else {
@@ -87,7 +100,7 @@ class Comparison {
   JAXLP_INLINE static DivergenceSums<Real> Forward(Real student, Real teacher, Real r) {
     const auto near = r * r < 1;
     const Real linear = teacher * UnlessZero(teacher, r), quadratic = teacher * Remainder(r);
-    const Real excess = near ? linear + quadratic : student - teacher;
+    const Real excess = near ? M::Fma(teacher, r, quadratic) : student - teacher;
     return {near ? quadratic : excess - linear, excess, -linear, excess};
   }
 
@@ -113,9 +126,9 @@ class Comparison {
             near ? heavy * growth : light - heavy};
   }
 
-  float s_, beta_, max_, other_max_, per_total_, per_other_total_;
-  Real log_totals_;
-  float origin_, other_origin_, gap_;
+  float beta_;
+  Real s_, max_, other_max_, per_total_, per_other_total_;
+  Real origin_, other_origin_, offset_;
 };
 
 }  // namespace jaxlp::loss
