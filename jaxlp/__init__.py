@@ -10,7 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jaxlp import reference, testing
 from jaxlp._core.backends import export_checks
 from jaxlp._loss import Aux, cross_entropy, linear_cross_entropy
-from jaxlp._rows import add_rows, embedding, embedding_bag, take_rows
+from jaxlp._rows import add_rows, embedding, embedding_bag, set_rows, take_rows
 
 __all__ = [
     "Aux",
@@ -21,6 +21,7 @@ __all__ = [
     "export_checks",
     "linear_cross_entropy",
     "reference",
+    "set_rows",
     "take_rows",
     "testing",
 ]

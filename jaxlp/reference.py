@@ -1,7 +1,7 @@
 """What each function means, in plain `jax.numpy`. It favours clarity over time and memory."""
 
 from jaxlp._loss.reference import cross_entropy, linear_cross_entropy
-from jaxlp._rows.reference import add_rows, embedding, embedding_bag, take_rows
+from jaxlp._rows.reference import add_rows, embedding, embedding_bag, set_rows, take_rows
 
 __all__ = [
     "add_rows",
@@ -9,5 +9,6 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "linear_cross_entropy",
+    "set_rows",
     "take_rows",
 ]

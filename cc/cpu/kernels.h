@@ -7,6 +7,7 @@
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
 #include "cc/rows/args.h"
+#include "cc/rows/update_args.h"
 
 namespace jaxlp::cpu {
 
@@ -24,6 +25,8 @@ template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::SetArgs& args);
 
 // Not for Isa::kBaseline, where XLA multiplies.
 template <Isa>

@@ -69,6 +69,8 @@ PYBIND11_MODULE(_cpu, module) {
   DefineModule(module, kTargets<CpuBackend>);
   // XLA's sort is slow on the CPU.
   AddHandlers(module, std::array{Target{"jaxlp_distinct", Handle<CpuBackend, DecodeDistinct>}});
+  // Before jax 0.12, its scatter widens the whole of a bf16 table.
+  AddHandlers(module, std::array{Target{"jaxlp_set_rows", Handle<CpuBackend, DecodeSet>}});
   CpuBackend::isa = cpu::ChooseIsa(std::getenv("JAXLP_CPU_ISA"));
 #ifdef __x86_64__
   if (CpuBackend::isa == cpu::Isa::kAvx2) AddProduct<cpu::Isa::kAvx2>(module);

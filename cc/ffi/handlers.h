@@ -9,6 +9,7 @@
 
 #include "cc/ffi/decode_loss.h"
 #include "cc/ffi/decode_rows.h"
+#include "cc/ffi/decode_updates.h"
 
 namespace jaxlp::ffi {
 

@@ -35,6 +35,14 @@ class Operand {
     return Narrow(product);
   }
 
+  // The product of the last `count` dimensions.
+  int32_t Trailing(size_t count) const {
+    int32_t product = 1;
+    for (size_t later = 0; later < count; ++later)
+      product = Narrow(int64_t{product} * FromEnd(later));
+    return product;
+  }
+
   // The dimension that has `later` axes after it.
   int32_t FromEnd(size_t later) const {
     Require(Rank() > later, name_, "have more axes");
@@ -53,6 +61,13 @@ class Operand {
   void* Matrix(DType dtype, int32_t rows, int32_t width) const {
     Require(FloatType() == dtype, name_, "have the type of its primal");
     Require(Leading(1) == rows && FromEnd(0) == width, name_, "match the other operands in shape");
+    return Aligned(16);
+  }
+
+  // `size` floats of type `dtype`, in any shape.
+  void* Floats(DType dtype, int64_t size) const {
+    Require(FloatType() == dtype, name_, "match the other operands in type");
+    Require(Size() == size, name_, "match the other operands in size");
     return Aligned(16);
   }
 

@@ -76,16 +76,23 @@ def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def real_array(name: str, value: Data) -> Array:
+def numeric_array(name: str, value: Data) -> Array:
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be a numeric array; got {type(value).__name__}") from error
-    if jnp.iscomplexobj(array):
-        raise TypeError(f"{name} must be real; got {array.dtype}")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        raise TypeError(f"{name} must be a numeric array; got {array.dtype}")
     spec = jax.typeof(array).sharding.spec
     if spec.reduced or spec.unreduced:
         raise ValueError(f"{name} must have no reduced or unreduced mesh axes; got {spec}")
+    return array
+
+
+def real_array(name: str, value: Data) -> Array:
+    array = numeric_array(name, value)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must be real; got {array.dtype}")
     return array
 
 

@@ -2,6 +2,7 @@
 
 from jaxlp._rows.embedding import embedding
 from jaxlp._rows.embedding_bag import embedding_bag
-from jaxlp._rows.sparse import add_rows, take_rows
+from jaxlp._rows.sparse import take_rows
+from jaxlp._rows.writes import add_rows, set_rows
 
-__all__ = ["add_rows", "embedding", "embedding_bag", "take_rows"]
+__all__ = ["add_rows", "embedding", "embedding_bag", "set_rows", "take_rows"]

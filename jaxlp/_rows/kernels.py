@@ -87,6 +87,17 @@ def _add_rows(table: Array, ids: Array, updates: Array, seeds: Array | None) -> 
     return _sum_or_add(add_rows.target, Source(updates, None), sink, None, True, operands, {})
 
 
+def _set_rows(table: Array, ids: Array, values: Array) -> Array:
+    found = call(
+        set_rows.target,
+        operands={"values": values, "ids": ids, "table": table},
+        results={"table": Buffer(table.shape, table.dtype)},
+        attributes={},
+        in_place={"table": "table"},
+    )
+    return found["table"]
+
+
 def _dot_rows(left: Source, right: Source) -> Array:
     slots = next(ids.shape for ids in (left.ids, right.ids) if ids is not None)
     found = call(
@@ -122,5 +133,6 @@ gather = Kernel("jaxlp_gather", _gather, plain.gather)
 sum_rows = Kernel("jaxlp_sum_rows", _sum_rows, plain.sum_rows)
 add_rows = Kernel("jaxlp_add_rows", _add_rows, plain.add_rows)
 dot_rows = Kernel("jaxlp_dot_rows", _dot_rows, plain.dot_rows)
-# Only the CPU has this one. On a GPU, XLA's own radix sort does it well.
+# Only the CPU has these. On a GPU, XLA's own radix sort and scatter do them well.
+set_rows = Kernel("jaxlp_set_rows", _set_rows, plain.set_rows)
 distinct = Kernel("jaxlp_distinct", _distinct, plain.distinct)

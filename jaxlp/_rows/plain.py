@@ -10,7 +10,8 @@ from jax import Array
 from jax.core import max_dim
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import F16, F32, Shape, Size, out_sharding, rows_at, spec_of, sum_dtype
+from jaxlp._core.types import Shape, Size, out_sharding, rows_at, spec_of, sum_dtype
+from jaxlp._rows.rounding import rounded
 from jaxlp._rows.types import Side, Sink, Source
 
 
@@ -106,30 +107,16 @@ def add_rows(table: Array, ids: Array, updates: Array, seeds: Array | None) -> A
     """`updates` is `[*slots, width]`, and `seeds` is `[*stack, 2]`."""
     wide = sum_dtype(table.dtype, updates.dtype)
     exact = table.astype(wide) + scatter_sum(updates.astype(wide), ids, table.shape)
-    if seeds is not None and table.dtype.itemsize == 2:
-        exact = _round_stochastically(exact.astype(F32), seeds, table.dtype)
-    return exact.astype(table.dtype)
+    return rounded(exact, table.dtype, seeds, positions(table.shape, -2))
 
 
-def _mix(x: Array) -> Array:
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _round_stochastically(x: Array, seeds: Array, dtype: np.dtype) -> Array:
-    """Draws the same bits as cc/rows/math.h."""
-    row = (positions(x.shape, -2) + seeds[..., 0, None, None]).view(jnp.uint32)
-    column = (positions(x.shape, -1) + seeds[..., 1, None, None]).view(jnp.uint32)
-    noise = _mix(column * np.uint32(0x9E3779B9) + _mix(row))
-    dropped = np.uint32(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
-    smallest = np.float32(2**-14 if dtype == F16 else 0)
-    offset = jnp.where(abs(x) < smallest, smallest, np.float32(0))
-    bits = ((abs(x) + offset).view(jnp.uint32) + (noise & dropped)) & ~dropped
-    return jnp.where(jnp.isnan(x), x, jnp.copysign(bits.view(F32) - offset, x))
-
-
-_round_stochastically.defjvp(
-    lambda dtype, primals, tangents: (_round_stochastically(*primals, dtype), tangents[0])
-)
+def set_rows(table: Array, ids: Array, values: Array) -> Array:
+    """`ids` is `[*stack, n]`, and names no row twice."""
+    if ids.ndim > 1:
+        return jax.vmap(set_rows)(table, ids, values)
+    if 0 in table.shape:
+        return table
+    sharding = out_sharding(spec_of(table), table)
+    return table.at[ids].set(
+        values, mode="drop", wrap_negative_indices=False, out_sharding=sharding
+    )

@@ -14,7 +14,8 @@ from jaxlp._core.types import Size, resharded, rows_at, spec_of, sum_dtype
 from jaxlp._rows import plain
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.lookup import Lookup, check_lookup, limit_norm, scale_tangent
-from jaxlp._rows.sparse import check_update
+from jaxlp._rows.sparse import check_size, resized
+from jaxlp._rows.writes import check_update, check_values, listed
 
 
 @specifies(_rows.embedding)
@@ -32,8 +33,11 @@ def embedding_bag(
 
 
 @specifies(_rows.take_rows)
-def take_rows(table: Data, ids: Data, **keywords: Any) -> tuple[Array, Array, Array]:
-    return _take_rows(*check_lookup(table, ids, **keywords))
+def take_rows(
+    table: Data, ids: Data, size: Size | None, **keywords: Any
+) -> tuple[Array, Array, Array]:
+    table, ids, lookup = check_lookup(table, ids, **keywords)
+    return _take_rows(table, ids, lookup, check_size(size, ids))
 
 
 @specifies(_rows.add_rows)
@@ -41,7 +45,25 @@ def add_rows(table: Data, rows: Data, updates: Data, key: Array | None) -> Array
     return _add_rows(*check_update(table, rows, updates, key))
 
 
+@specifies(_rows.set_rows)
+def set_rows(table: Data, rows: Data, values: Data, key: Array | None) -> Array:
+    return _set_rows(*check_values(table, rows, values, key))
+
+
 _add_rows = compiled()(plain.add_rows)
+
+
+@compiled()
+def _set_rows(table: Array, rows: Array, values: Array, seeds: Array | None) -> Array:
+    rows, values = listed(table, rows, values, seeds)
+    count = table.shape[0]
+    named = jnp.where((rows >= 0) & (rows < count), rows, count)
+    last = jnp.full(count + 1, -1, jnp.int32).at[named].max(positions(rows.shape, 0))[:-1]
+    if rows.size == 0:
+        return table
+    is_named = jnp.expand_dims(last >= 0, range(1, table.ndim))
+    stored = jnp.where(is_named, values[jnp.maximum(last, 0)], resharded(table))
+    return resharded(stored, spec_of(table))
 
 
 def _take(matrix: Array, ids: Array) -> Array:
@@ -131,10 +153,11 @@ def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:
     return slot == _take(jax.ops.segment_min(slot, group, bags + 1), group)
 
 
-@compiled("lookup")
-def _take_rows(table: Array, ids: Array, lookup: Lookup) -> tuple[Array, Array, Array]:
+@compiled("lookup", "size")
+def _take_rows(table: Array, ids: Array, lookup: Lookup, size: Size) -> tuple[Array, Array, Array]:
     flat = resharded(ids).ravel()
     kept = lookup.is_kept(flat)
     rows, places = plain.distinct(jnp.where(kept, flat, -1), table.shape[0])
+    rows, places = resized(rows, places, size, filler=table.shape[0])
     values = _take(table.astype(sum_dtype(table.dtype, lookup.dtype)), rows).astype(lookup.dtype)
     return rows, values, resharded(jnp.where(kept, places, -1).reshape(ids.shape), spec_of(ids))

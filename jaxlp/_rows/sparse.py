@@ -1,21 +1,36 @@
-"""Training steps that touch only the rows of a table that they use."""
+"""A small table of the rows that a training step uses."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import min_dim
+from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.operation import Function, Operation, by_name
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.types import INT32, Arrays, Size, Types, resharded, spec_of
+from jaxlp._core.types import (
+    INT32,
+    Arrays,
+    Size,
+    Types,
+    is_symbolic,
+    resharded,
+    spec_of,
+    varying_axes,
+)
 from jaxlp._rows import kernels
 from jaxlp._rows.lookup import Lookup, check_lookup
-from jaxlp._rows.slots import matrix_axes, own_ids, slot_axes
+from jaxlp._rows.slots import slot_axes
 from jaxlp._rows.sums import Gather
 from jaxlp._rows.types import PADDING, Side
 
@@ -26,6 +41,7 @@ def take_rows(
     *,
     dtype: DTypeLike | None = None,
     padding_idx: int | None = None,
+    size: int | None = None,
 ) -> tuple[Array, Array, Array]:
     """Takes a small table of the rows that `ids` names, to differentiate in place of the whole.
 
@@ -36,79 +52,50 @@ def take_rows(
       ids: integers of any shape.
       dtype: the type of `values`, by default the table's.
       padding_idx: an id that is not taken.
+      size: room for this many distinct rows, by default `ids.size`. The lowest ids come first.
 
     Returns:
-      `rows`, int32 `[ids.size]`: the distinct valid ids, ascending, then `V` as filler.
-      `values`, `[ids.size, D]`: those rows, with zeros for filler.
-      `local_ids`, int32 like `ids`: each id's place in `rows`. Padding is -1, and an id outside the
-      table is `ids.size`, which is out of range.
+      `rows`, int32 `[size]`: the distinct valid ids, ascending, then `V` as filler.
+      `values`, `[size, D]`: those rows, with zeros for filler.
+      `local_ids`, int32 like `ids`: each id's place in `rows`. Padding is -1. An id that is outside
+      the table, or that there is no room for, is `size`, which is out of range and so reads NaN.
 
     Example:
       >>> rows, values, local_ids = jaxlp.take_rows(jnp.arange(5.0)[:, None], [3, 1, 3])
       >>> rows.tolist(), values.tolist(), local_ids.tolist()
       ([1, 3, 5], [[1.0], [3.0], [0.0]], [1, 0, 1])
     """
-    return _take(*check_lookup(table, ids, dtype=dtype, padding_idx=padding_idx))
+    table, ids, lookup = check_lookup(table, ids, dtype=dtype, padding_idx=padding_idx)
+    return _take(table, ids, lookup, check_size(size, ids))
 
 
-@compiled("lookup")
-def _take(table: Array, ids: Array, lookup: Lookup) -> tuple[Array, Array, Array]:
+def check_size(size: Size | None, ids: Array) -> Size:
+    if size is not None and is_symbolic(size):
+        return size
+    size = arguments.optional_integer("size", size)
+    if size is not None and not 0 <= size <= arguments.MAX_COUNT:
+        raise ValueError(f"size must be from 0 to {arguments.MAX_COUNT}, or None; got {size}")
+    return ids.size if size is None else size
+
+
+@compiled("lookup", "size")
+def _take(table: Array, ids: Array, lookup: Lookup, size: Size) -> tuple[Array, Array, Array]:
     flat = resharded(ids).ravel()
     kept = lookup.is_kept(flat)
     found = Distinct(table.shape[0])(ids=jnp.where(kept, flat, PADDING))
-    values = Gather(Side(), lookup.dtype, linear=True)(table=table, ids=found["distinct"])["rows"]
-    local_ids = jnp.where(kept, found["places"], PADDING).reshape(ids.shape)
-    return found["distinct"], values, resharded(local_ids, spec_of(ids))
+    rows, places = resized(found["distinct"], found["places"], size, filler=table.shape[0])
+    values = Gather(Side(), lookup.dtype, linear=True)(table=table, ids=rows)["rows"]
+    if varying_axes(values) == varying_axes(rows):  # Otherwise this would change the rows' type.
+        rows = AfterReading()(rows=rows, values=values)["rows"]
+    local_ids = jnp.where(kept, places, PADDING).reshape(ids.shape)
+    return rows, values, resharded(local_ids, spec_of(ids))
 
 
-def add_rows(
-    table: Data,
-    rows: Data,
-    updates: Data,
-    *,
-    key: Array | None = None,
-) -> Array:
-    """Adds `updates[i]` to row `rows[i]` in f32, and rounds once. In place if `table` is donated.
-
-    Args:
-      table: `[V, D]` floats.
-      rows: integers of any shape. Repeats are summed first, and rows outside the table are dropped.
-      updates: `[*rows.shape, D]` floats.
-      key: a PRNG key. With one, a 16-bit table is rounded stochastically, so that updates smaller
-        than its spacing still move it on average. Use a new key for each step.
-
-    Returns:
-      The new table.
-
-    Example:
-      >>> jaxlp.add_rows(jnp.zeros((2, 1)), [1, 1, 2], [[1.0], [2.0], [4.0]]).tolist()
-      [[0.0], [3.0]]
-    """
-    return _add(*check_update(table, rows, updates, key))
-
-
-def check_update(
-    table: Data, rows: Data, updates: Data, key: Array | None
-) -> tuple[Array, Array, Array, Array | None]:
-    """Returns the table, the rows, the updates and the seeds for rounding."""
-    table = arguments.matrix("table", table)
-    updates = arguments.float_array("updates", updates)
-    rows, _ = arguments.indices("rows", rows)
-    needed = (*rows.shape, table.shape[1])
-    if updates.shape != needed:
-        raise ValueError(
-            f"updates must have shape {needed}, a row for each of rows; got {updates.shape}"
-        )
-    try:
-        seeds = None if key is None else jax.random.bits(key, (2,), jnp.uint32).astype(INT32)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"key must be one PRNG key or None; got {key!r}") from error
-    return table, rows, updates, seeds
-
-
-@compiled()
-def _add(table: Array, rows: Array, updates: Array, seeds: Array | None) -> Array:
-    return AddRows()(table=table, ids=rows, updates=updates, seeds=seeds)["table"]
+def resized(distinct: Array, places: Array, size: Size, filler: Size) -> tuple[Array, Array]:
+    """The results of `Distinct`, with room for `size` rows."""
+    room = min_dim(size, distinct.size)
+    rows = jnp.pad(distinct[:room], (0, size - room), constant_values=filler)
+    return rows, jnp.where(places < room, places, size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,41 +118,41 @@ class Distinct(ShardedOperation):
 
 
 @dataclasses.dataclass(frozen=True)
-class AddRows(ShardedOperation):
-    """Adds `updates` to the rows of `table` that `ids` names. `seeds` round stochastically."""
+class AfterReading(Operation):
+    """Returns `rows` as they are, but only once their `values` have been read.
 
-    def signature(self, x: Types) -> Signature:
-        table = matrix_axes(x["table"].shape, "rows")
-        stack = table[:-2]
-        slots = slot_axes(x["ids"].shape)
-        operands = {
-            "table": table,
-            "ids": slots,
-            "updates": (*slots, "width"),
-            "seeds": (*stack, "seed"),
-        }
-        # Every shard of the table sees all the updates, so that repeats are summed before rounding.
-        whole = (*slots[len(stack) :], "seed")
-        return Signature(operands, {"table": Result(table, x["table"].dtype)}, whole)
+    XLA copies a donated table unless its write depends on every read. A step's updates need not
+    depend on the values, but its write always takes the rows.
+    """
 
-    def run(self, shard: Shard, x: Arrays) -> Arrays:
-        rows = shard.split("rows")
-        ids = own_ids(rows, x["ids"], None) if rows.axes else x["ids"]
-        seeds = x.get("seeds")
-        if seeds is not None:
-            corner = jnp.array([rows.start, shard.split("width").start], INT32)
-            seeds += jnp.broadcast_to(corner, seeds.shape)
-        return {"table": kernels.add_rows(shard, x["table"], ids, x["updates"], seeds)}
+    def result_types(self, types: Types) -> Types:
+        return {"rows": types["rows"]}
+
+    def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
+        def wait(x: Arrays) -> Arrays:
+            # Before jax 0.12, XLA drops a barrier on the CPU before it decides what to copy.
+            values = jax.lax.optimization_barrier(x["values"])
+            never = (values[..., :1, :] > jnp.inf).any()
+            return {"rows": jnp.where(never, 0, x["rows"])}
+
+        return wait
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        zeros = {name: jnp.zeros_like(x[name]) for name in ("table", "updates")}
-        return self(**x), self(ids=x["ids"], **zeros | dx)
-
-    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
-        if "updates" not in linear:
-            return cotangents
-        gather = Gather(Side(), linear["updates"].dtype, linear=True)
-        return cotangents | {"updates": gather(**cotangents, ids=known["ids"])["rows"]}
+        return self(**x), {}
 
     def batch(self, batch: Batch) -> Mapped:
-        return Mapped(self(**batch.along(0)))
+        found = self(rows=batch.operands["rows"], values=batch.along(0)["values"])
+        return (
+            Mapped(found, batch.axes["rows"]) if "rows" in batch.axes else Mapped(found, 0, found)
+        )
+
+
+def _known_without_values(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
+    """Where the table is the unknown of a linear function, the rows are still constants."""
+    operands = by_name(params["operands"], tracers)
+    if not operands["values"].is_known():
+        return [operands["rows"]]
+    return trace.default_process_primitive(AfterReading.primitive, tracers, params)
+
+
+pe.custom_partial_eval_rules[AfterReading.primitive] = _known_without_values

@@ -18,6 +18,7 @@ SOUND = {
     "embedding_bag": {"table": MATRIX, "ids": [0, 1]},
     "take_rows": {"table": MATRIX, "ids": [0, 1]},
     "add_rows": {"table": MATRIX, "rows": [0, 1, 1], "updates": MATRIX},
+    "set_rows": {"table": MATRIX, "rows": [0, 1, 1], "values": MATRIX},
     "cross_entropy": {"logits": MATRIX, "labels": [0, 1, 2]},
     "linear_cross_entropy": {"hidden": MATRIX, "head": MATRIX, "labels": [0, 1, 2]},
 }
@@ -37,6 +38,8 @@ MISTAKES = {
     "logits": [1.0, MATRIX[:, :0], MATRIX.astype(int), MATRIX.astype(complex)],
     "hidden": [1.0, MATRIX.T, MATRIX.astype(int)],
     "updates": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(int)],
+    "values": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(complex), "x"],
+    "size": [-1, 2**31, 2.0, True],
     "ids": NOT_INTEGERS,
     "rows": NOT_INTEGERS,
     "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]]],
@@ -62,6 +65,7 @@ MISTAKES = {
     "key": [0, "x", np.zeros((3, 2), np.uint32)],
     "vocab_axis_name": ["no such axis"],
 }
+OWN_MISTAKES = {("set_rows", "table"): [1.0, "x", None]}
 
 
 class ArgumentsTest(support.TestCase):
@@ -70,7 +74,7 @@ class ArgumentsTest(support.TestCase):
         function = getattr(api, name)
         jax.eval_shape(lambda: function(**SOUND[name]))
         for argument in inspect.signature(function).parameters:
-            for value in MISTAKES[argument]:
+            for value in OWN_MISTAKES.get((name, argument), MISTAKES[argument]):
                 with self.assertRaisesRegex(
                     (TypeError, ValueError), f"^{argument} ", msg=f"{argument}={value!r}"
                 ):

@@ -119,6 +119,11 @@ def _looked_up(table, ids):
     return np.where(ids[:, None] < 0, 0, table[ids])
 
 
+def _with_rows_set(table, rows, values):
+    stored = dict(zip(rows, values, strict=True))
+    return np.array([stored.get(number, row) for number, row in enumerate(table)])
+
+
 def _draw_lookup(case):
     return {"table": case.normal((4, 3)), "ids": case.integers(7, 5) - 1}
 
@@ -164,6 +169,18 @@ OPERATIONS = {
         ("table", "updates"),
         {"add_rows"},
         {"table": "v, d", "rows": "n", "updates": "n, d"},
+    ),
+    "set_rows": Operation(
+        lambda api, **x: api.set_rows(**x),
+        _with_rows_set,
+        lambda case: {
+            "table": case.normal((4, 2)),
+            "rows": case.integers(5, 6) - 1,
+            "values": case.normal((5, 2)),
+        },
+        ("table", "values"),
+        set(),  # Only the CPU has a kernel for it.
+        {"table": "v, d", "rows": "n", "values": "n, d"},
     ),
 }
 
@@ -244,5 +261,11 @@ JOBS = {
         lambda table, rows, updates: table.at[rows].add(updates),
         _types(table=(50000, 256), rows=(8192,), updates=(8192, 256)),
         ("table", "updates"),
+    ),
+    "set_rows": Job(
+        jaxlp.set_rows,
+        lambda table, rows, values: table.at[rows].set(values),
+        _types(table=(50000, 256), rows=(8192,), values=(8192, 256)),
+        ("table", "values"),
     ),
 }

@@ -15,6 +15,7 @@ def model(table, ids):
     _, values, local_ids = jaxlp.take_rows(table, ids)
     hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
     table = jaxlp.add_rows(table, ids[:, 0], hidden, key=jax.random.key(0))
+    table = jaxlp.set_rows(table, ids[:, 1], hidden)
     linear = jaxlp.linear_cross_entropy(
         hidden, table, ids[:, 0], bias=table[:, 0], reduction="none", chunk_size=4
     )

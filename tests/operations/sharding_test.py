@@ -136,7 +136,8 @@ class JitTest(ShardingTestCase):
     def test_sparse_step_draws_the_same_bits(self, kind, split):
         def step(table, ids):
             rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32)
-            return jaxlp.add_rows(table, rows, values / 1000, key=jax.random.key(0))
+            table = jaxlp.add_rows(table, rows, values / 1000, key=jax.random.key(0))
+            return jaxlp.set_rows(table, rows[::2], values[::2] / 3, key=jax.random.key(1))
 
         t, v, d = SPLITS[split]
         arrays = self.normal((CLASSES, DEPTH), BF16), self.integers((8, 5), CLASSES)

@@ -1,4 +1,4 @@
-"""`take_rows` and `add_rows`."""
+"""`take_rows`, `add_rows` and `set_rows`."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
+from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, DTYPES, F16, F32
 
@@ -31,6 +32,22 @@ class TakeRowsTest(support.TestCase):
         self.assert_same(values, oracle.embedding(table, rows, padding_idx=700))
         places = np.where(valid, np.searchsorted(distinct, ids), ids.size)
         self.assert_same(local_ids, np.where(ids == 3, -1, places))
+
+    @parameterized.product(api=APIS, size=[0, 2, 9])
+    def test_size(self, api, size):
+        table, ids = self.normal((8, 3)), [7, 2, -1, 8, 2, 5]
+        rows, values, local_ids = api.take_rows(table, ids, padding_idx=-1, size=size)
+        self.assert_same(rows, ([2, 5, 7] + 6 * [8])[:size])
+        self.assert_same(values, oracle.embedding(table, rows, padding_idx=8))
+        self.assert_same(local_ids, np.minimum([2, 0, -1, size, 0, 1], size))
+
+    def test_linear_transpose_of_a_step(self):
+        def step(table):
+            rows, values, _ = jaxlp.take_rows(table, [2, 0, 2])
+            return jaxlp.add_rows(table, rows, values)
+
+        ones = np.ones((3, 1), F32)
+        self.assert_same(*jax.linear_transpose(step, ones)(ones), [[2], [1], [2]])
 
     def test_vmap_and_gradient(self):
         table, ids = self.normal((9, 2)), self.integers((3, 6), 9)
@@ -116,14 +133,83 @@ class AddRowsTest(support.TestCase):
         exact = oracle.f64(table) - 0.125 * oracle.embedding_gradient(table[ids], ids, 50)
         self.assert_close(sparse_step(table, ids, None), exact)
 
-    def test_donated_table_is_updated_in_place(self):
-        table, ids = jax.ShapeDtypeStruct((10_000_000, 64), BF16), np.arange(256)
-        compiled = (
-            jax.jit(sparse_step, donate_argnums=0).lower(table, ids, jax.random.key(0)).compile()
-        )
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 4 * 2**20)
-        self.assertEqual(compiled.memory_analysis().alias_size_in_bytes, 10_000_000 * 64 * 2)
-        self.assertNotRegex(compiled.as_text(), r"\[10000000,64\]\S* (copy|fusion)\(")
+
+class SetRowsTest(support.TestCase):
+    @parameterized.parameters(
+        (BF16, (19,)),
+        (F16, (2, 8)),
+        (F32, ()),
+        (np.int8, (3,)),
+        (bool, ()),
+        (np.complex64, (2,)),
+        (jnp.float8_e4m3fn, (1,)),
+    )
+    def test_the_last_value_counts(self, dtype, row_shape):
+        table = self.integers((600, *row_shape), 9).astype(dtype)
+        rows, values = self.integers((2, 500), 640) - 20, self.integers((2, 500, *row_shape), 9)
+        exact, before = table.copy(), jnp.array(table)
+        for index in np.ndindex(rows.shape):
+            if 0 <= rows[index] < 600:
+                exact[rows[index]] = values[index]
+        # A GPU leaves both to XLA.
+        on_cpu = jax.default_backend() == "cpu" and "jaxlp_set_rows" in backends.cpu.handlers
+        kernels = {"distinct", "set_rows"} if dtype in DTYPES else {"distinct"}
+        after = self.run_kernels(kernels if on_cpu else [], jaxlp.set_rows, before, rows, values)
+        np.testing.assert_array_equal(after, exact, strict=True)
+        np.testing.assert_array_equal(jaxlp.reference.set_rows(table, rows, values), exact)
+        np.testing.assert_array_equal(before, table)
+
+    @parameterized.product(api=APIS, shapes=[(0, 2), (2, 0)])
+    def test_no_rows(self, api, shapes):
+        count, slots = shapes
+        table = np.ones((count, 3), BF16)
+        self.assert_same(api.set_rows(table, np.zeros(slots, int), np.zeros((slots, 3))), table)
+
+    @parameterized.parameters(BF16, F16)
+    def test_key_rounds_as_it_does_in_add_rows(self, dtype):
+        table, rows = np.zeros((90, 13), dtype), self.rng.permutation(90)[:70]
+        values, key = self.normal((70, 13)), jax.random.key(1)
+        stored = jaxlp.set_rows(table, rows, values, key=key)
+        self.assert_same(stored, jaxlp.add_rows(table, rows, values, key=key))
+        self.assertBetween(np.mean(stored[rows] != values.astype(dtype)), 0.15, 0.35)
+
+
+def step_with_its_loss(table, ids, key):
+    """The gradient does not depend on the values, but the loss does."""
+    rows, values, local_ids = jaxlp.take_rows(table, ids, dtype=F32)
+    loss, gradient = jax.value_and_grad(lambda v: jaxlp.embedding_bag(v, local_ids).sum())(values)
+    return jaxlp.add_rows(table, rows, -0.5 * gradient, key=key), loss
+
+
+def step_that_sets(table, ids, key):
+    rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32, size=100)
+    return jaxlp.set_rows(table, rows, jnp.ones(values.shape), key=key), values.sum()
+
+
+class InPlaceTest(support.TestCase):
+    def check(self, function, table, *arguments):
+        compiled = jax.jit(function, donate_argnums=0).lower(table, *arguments).compile()
+        memory = compiled.memory_analysis()
+        self.assertLess(memory.temp_size_in_bytes, 4 * 2**20)
+        self.assertEqual(memory.alias_size_in_bytes, table.size * table.dtype.itemsize)
+        self.assertNotRegex(compiled.as_text(), r"\[10000000\S* copy\(")
+        return compiled
+
+    @parameterized.parameters(sparse_step, step_with_its_loss)
+    def test_step_that_adds(self, step):
+        table = jax.ShapeDtypeStruct((10**7, 64), BF16)
+        compiled = self.check(step, table, np.arange(256), jax.random.key(0))
+        self.assertNotRegex(compiled.as_text(), r"\[10000000,64\]\S* fusion\(")
+
+    @absltest.skipIf(backends.cpu.variant == "emulator", "XLA's CPU scatter stands in")
+    def test_step_that_sets(self):
+        table = jax.ShapeDtypeStruct((10**7, 64), BF16)
+        self.check(step_that_sets, table, np.arange(256), jax.random.key(0))
+
+    @parameterized.parameters((F32, ()), (F32, (4, 4)), (np.int32, ()))
+    def test_optimizer_state(self, dtype, row_shape):
+        table = jax.ShapeDtypeStruct((10**7, *row_shape), dtype)
+        self.check(jaxlp.set_rows, table, np.arange(256), np.zeros((256, *row_shape), dtype))
 
 
 if __name__ == "__main__":

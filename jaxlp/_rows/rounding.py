@@ -1,0 +1,55 @@
+"""Random bits for each element of a table, and stochastic rounding, as in cc/rows/math.h."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlp._core.arithmetic import positions
+from jaxlp._core.types import BF16, F16, F32, INT32, Size
+
+
+def seeds_of(key: Array, count: int = 2) -> Array:
+    try:
+        return jax.random.bits(key, (count,), jnp.uint32).astype(INT32)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be one PRNG key; got {key!r}") from error
+
+
+def mix(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def noise(seeds: Array, rows: Array, width: Size) -> Array:
+    """Bits for each column of `rows`, which is `[*stack, n, 1]`. `seeds` is `[*stack, 2]`."""
+    seeds = jnp.expand_dims(seeds, range(seeds.ndim - 1, rows.ndim))
+    columns = positions((*rows.shape[:-1], width), -1)
+    row = (rows + seeds[..., 0]).view(jnp.uint32)
+    column = (columns + seeds[..., 1]).view(jnp.uint32)
+    return mix(column * np.uint32(0x9E3779B9) + mix(row))
+
+
+def rounded(exact: Array, dtype: np.dtype, seeds: Array | None, rows: Array) -> Array:
+    """These `rows` of a table in `dtype`. With `seeds`, 16-bit floats round stochastically."""
+    if seeds is not None and dtype in (BF16, F16):
+        bits = noise(seeds, rows, exact.shape[-1])
+        exact = _round_stochastically(exact.astype(F32), bits, dtype)
+    return exact.astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _round_stochastically(x: Array, bits: Array, dtype: np.dtype) -> Array:
+    dropped = np.uint32(2 ** (23 - jnp.finfo(dtype).nmant) - 1)
+    smallest = np.float32(2**-14 if dtype == F16 else 0)
+    offset = jnp.where(abs(x) < smallest, smallest, np.float32(0))
+    kept = ((abs(x) + offset).view(jnp.uint32) + (bits & dropped)) & ~dropped
+    return jnp.where(jnp.isnan(x), x, jnp.copysign(kept.view(F32) - offset, x))
+
+
+_round_stochastically.defjvp(
+    lambda dtype, primals, tangents: (_round_stochastically(*primals, dtype), tangents[0])
+)
