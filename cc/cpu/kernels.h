@@ -22,6 +22,8 @@ void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::SumArgs& args);
 template <Isa>
+void Run(Pool& pool, const rows::AddArgs& args);
+template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);

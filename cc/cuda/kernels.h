@@ -12,6 +12,7 @@ void Run(Queue& queue, const loss::TangentArgs& args);
 void Run(Queue& queue, const loss::GradientArgs& args);
 void Run(Queue& queue, const rows::GatherArgs& args);
 void Run(Queue& queue, const rows::SumArgs& args);
+void Run(Queue& queue, const rows::AddArgs& args);
 void Run(Queue& queue, const rows::DotArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -22,7 +22,7 @@ struct Floats {
   __device__ float operator[](int i) const { return at[i]; }
 };
 
-// N consecutive elements as they lie in memory: one, or a multiple of 16 bytes at such an address.
+// N consecutive elements as they lie in memory: one, 8 bytes or a multiple of 16, aligned so.
 // They stay in 32-bit words, so that a 16-bit element costs one instruction to unpack.
 template <typename T, int N>
 struct Pack {
@@ -30,7 +30,7 @@ struct Pack {
   static constexpr int kPerWord = 4 / sizeof(T);
   static constexpr int kWords = CeilDiv(N, kPerWord);
   using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
-  static_assert(N == 1 || N % kPackSize<T> == 0);
+  static_assert(N == 1 || kWords == 2 || N % kPackSize<T> == 0);
 
   uint32_t words[kWords];
 
@@ -49,6 +49,9 @@ struct Pack {
     Pack pack;
     if constexpr (N == 1) {
       pack.words[0] = read(reinterpret_cast<const Element*>(from));
+    } else if constexpr (kWords == 2) {
+      const uint2 pair = read(reinterpret_cast<const uint2*>(from));
+      pack.words[0] = pair.x, pack.words[1] = pair.y;
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
@@ -63,6 +66,8 @@ struct Pack {
   __device__ void Store(T* to) const {
     if constexpr (N == 1) {
       __stwb(reinterpret_cast<Element*>(to), static_cast<Element>(words[0]));
+    } else if constexpr (kWords == 2) {
+      __stwb(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {

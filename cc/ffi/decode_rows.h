@@ -26,7 +26,7 @@ inline rows::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
   using namespace rows;
   const int64_t words = int64_t{2} * slots * sizeof(Entry) / sizeof(int32_t);
   return {reinterpret_cast<Entry*>(call.Output("entries").Vector<int32_t>(words)),
-          call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits)};
+          call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits, sizeof(int64_t))};
 }
 
 inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
@@ -55,47 +55,45 @@ inline rows::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes
       out.Vector<float>(slots)};
 }
 
-inline rows::SumArgs DecodeSumOrAdd(Operands& call, const xla::Dictionary& attributes,
-                                    bool accumulate) {
+inline rows::Partials DecodePartials(Operands& call, int32_t width) {
+  const Operand partials = call.Output("partials");
+  const int32_t slices = partials.Leading(1) / 2;
+  Require(0 < slices && slices <= rows::kMaxSlices, "partials", "hold 1 to 65536 slices");
+  return {static_cast<float*>(partials.Matrix(DType::kF32, 2 * slices, width)), slices};
+}
+
+inline rows::Slots DecodeSlots(Operands& call, const xla::Dictionary& attributes) {
   const Operand from = call.Input("from"), to = call.Output("to");
   const Operand from_ids = call.Input("from_ids"), to_ids = call.Input("to_ids");
   const Operand weights = call.Input("weights");
-  const int32_t slots = Max(Max(from_ids.Leading(0), to_ids.Leading(0)), weights.Leading(0));
+  const int32_t count = Max(Max(from_ids.Leading(0), to_ids.Leading(0)), weights.Leading(0));
   const int32_t width = from.FromEnd(0);
-  rows::SumArgs args = {};
-  args.slots = slots;
-  args.from =
-      DecodeSide(from, from_ids, slots, width, Attribute<int64_t>(attributes, "from_padding_id"));
-  args.to = DecodeSide(to, to_ids, slots, width, Attribute<int64_t>(attributes, "to_padding_id"));
-  args.weights = weights.Optional<float>(slots);
-  args.bad_value = Attribute<bool>(attributes, "linear") ? 0 : kNan;
-  args.ascending = Attribute<bool>(attributes, "ascending");
-  args.accumulate = accumulate;
-
-  args.sort = DecodeSortSpace(call, slots);
-  const Operand partials = call.Output("partials");
-  args.max_slices = partials.Leading(1) / 2;
-  Require(0 < args.max_slices && args.max_slices <= rows::kMaxSlices, "partials",
-          "hold 1 to 65536 slices");
-  args.partials = static_cast<float*>(partials.Matrix(DType::kF32, 2 * args.max_slices, width));
-  if (accumulate) {
-    const void* table = call.Input("table").Matrix(args.to.dtype, args.to.rows, width);
-    Require(table == args.to.data || to.Size() == 0, "table", "be aliased to the result");
-    const Operand seeds = call.Input("seeds");
-    if (slots > 0)
-      args.seeds = seeds.Optional<int32_t>(int64_t{2} * (slots / args.to.slots_per_matrix));
-  } else {
-    args.touched = call.Output("touched").Vector<uint8_t>(args.to.rows);
-  }
-  return args;
+  rows::Slots slots = {};
+  slots.count = count;
+  slots.from =
+      DecodeSide(from, from_ids, count, width, Attribute<int64_t>(attributes, "from_padding_id"));
+  slots.to = DecodeSide(to, to_ids, count, width, Attribute<int64_t>(attributes, "to_padding_id"));
+  slots.weights = weights.Optional<float>(count);
+  slots.bad_value = Attribute<bool>(attributes, "linear") ? 0 : kNan;
+  slots.ascending = Attribute<bool>(attributes, "ascending");
+  slots.sort = DecodeSortSpace(call, count);
+  slots.partials = DecodePartials(call, width);
+  return slots;
 }
 
 inline rows::SumArgs DecodeSum(Operands& call, const xla::Dictionary& attributes) {
-  return DecodeSumOrAdd(call, attributes, /*accumulate=*/false);
+  const rows::Slots slots = DecodeSlots(call, attributes);
+  return {slots, call.Output("touched").Optional<uint8_t>(slots.to.rows)};
 }
 
-inline rows::SumArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
-  return DecodeSumOrAdd(call, attributes, /*accumulate=*/true);
+inline rows::AddArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
+  const rows::Slots slots = DecodeSlots(call, attributes);
+  const rows::Side& to = slots.to;
+  const Operand table = call.Input("table"), seeds = call.Input("seeds");
+  Require(table.Matrix(to.dtype, to.rows, to.width) == to.data || table.Size() == 0, "table",
+          "be aliased to the result");
+  if (slots.count == 0) return {slots, nullptr};
+  return {slots, seeds.Optional<int32_t>(int64_t{2} * (slots.count / to.slots_per_matrix))};
 }
 
 inline rows::DistinctArgs DecodeDistinct(Operands& call, const xla::Dictionary&) {

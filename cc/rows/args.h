@@ -24,11 +24,21 @@ struct Side {
   int32_t slots_per_matrix;
   int32_t width;
 
-  JAXLP_INLINE int32_t Row(int32_t slot) const {
-    const int32_t id = ids ? ids[slot] : 0;
+  JAXLP_INLINE bool IsStack() const { return rows != rows_per_matrix; }
+
+  JAXLP_INLINE int32_t RowInMatrix(int32_t id) const {
     if (id == padding_id) return kPadding;
-    if (id < 0 || id >= rows_per_matrix) return kBadId;
-    return rows == rows_per_matrix ? id : slot / slots_per_matrix * rows_per_matrix + id;
+    return static_cast<uint32_t>(id) < static_cast<uint32_t>(rows_per_matrix) ? id : kBadId;
+  }
+
+  // Of the matrix that a slot reads.
+  JAXLP_INLINE int32_t FirstRow(uint32_t slot) const {
+    return slot / static_cast<uint32_t>(slots_per_matrix) * rows_per_matrix;
+  }
+
+  JAXLP_INLINE int32_t Row(int32_t slot) const {
+    const int32_t row = RowInMatrix(ids ? ids[slot] : 0);
+    return row >= 0 && IsStack() ? FirstRow(slot) + row : row;
   }
 
   template <typename T>
@@ -76,25 +86,35 @@ struct SortSpace {
 
 JAXLP_INLINE int SortPasses(int32_t rows) { return CeilDiv(BitWidth(rows), kDigitBits); }
 
-// Each row of `to` becomes the sum of `weights[i]` times slot i's row of `from`, over the slots
-// that name it. That pools bags and, with the sides exchanged, it is the gradient of a table.
+// Scratch for the sums of runs that cross slices.
+struct Partials {
+  float* data;  // [max_slices, 2, width]
+  int32_t max_slices;
+};
+
+// Entries in the order of their rows. Those with one row are a run, and `rows` stands for no row.
 //
-// The entries are sorted stably by row and cut into equal slices, whatever the lengths of the runs,
-// so the work is balanced and the order of the f32 sums depends on the ids and shapes alone.
-struct SumArgs {
-  int32_t slots;
+// The list is cut into equal slices, whatever the lengths of the runs, so the work is balanced and
+// the order of the f32 sums depends on the ids and shapes alone.
+struct Runs {
+  const Entry* entries;
+  int32_t count, rows, width;
+  Partials partials;
+
+  JAXLP_INLINE int32_t SliceLength() const {
+    return Max<int64_t>(CeilDiv(count, partials.max_slices), 1);
+  }
+};
+
+// The terms of a sum: slot i adds `weights[i]` times its row of `from` to its row of `to`.
+struct Slots {
+  int32_t count;
   Side from, to;
-  const float* weights;  // [slots], or null for ones
+  const float* weights;  // [count], or null for ones
   float bad_value;       // What a bad id in `from` adds.
   bool ascending;        // The slots are already in the order of the rows of `to`.
-  bool accumulate;       // Adds to the rows of `to` that are named, and touches no others.
-  const int32_t* seeds;  // [matrices of `to`, 2] to round stochastically, or null
-
-  // Scratch.
   SortSpace sort;
-  uint8_t* touched;  // [to.rows], unless accumulating
-  float* partials;   // [max_slices, 2, width]
-  int32_t max_slices;
+  Partials partials;
 
   // A slot that names no row of `to` gets the row after the last.
   JAXLP_INLINE int32_t Target(int32_t slot) const {
@@ -102,21 +122,28 @@ struct SumArgs {
     return row < 0 ? to.rows : row;
   }
 
-  JAXLP_INLINE float Weight(int32_t slot, int32_t source) const {
-    if (source < 0) return source == kBadId ? bad_value : 0;
-    return weights ? weights[slot] : 1;
-  }
-
   JAXLP_INLINE Entry EntryAt(int32_t slot) const {
-    const int32_t row = Target(slot), source = row < to.rows ? from.Row(slot) : kPadding;
-    return {row, source, Weight(slot, source)};
+    const int32_t row = Target(slot);
+    const int32_t source = row < to.rows ? from.Row(slot) : kPadding;
+    if (source < 0) return {row, source, source == kBadId ? bad_value : 0};
+    return {row, source, weights ? weights[slot] : 1};
   }
 
-  JAXLP_INLINE float* PartialSum(int64_t slice, bool second) const {
-    return partials + (2 * slice + second) * to.width;
+  JAXLP_INLINE Runs InOrder(const Entry* entries) const {
+    return {entries, count, to.rows, to.width, partials};
   }
+};
 
-  JAXLP_INLINE int32_t SliceLength() const { return Max<int64_t>(CeilDiv(slots, max_slices), 1); }
+// Each row of `to` becomes the sum of its terms. That is the gradient of a table.
+struct SumArgs {
+  Slots slots;
+  uint8_t* touched;  // Scratch: [to.rows], or null.
+};
+
+// Adds the sums to the rows of `to` that are named, and touches no others.
+struct AddArgs {
+  Slots slots;
+  const int32_t* seeds;  // [matrices of `to`, 2] to round stochastically, or null
 };
 
 // For each list of ids in [0, rows]: its distinct ids below `rows`, ascending and then `rows` as

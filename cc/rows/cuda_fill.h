@@ -9,56 +9,60 @@ namespace jaxlp::cuda {
 struct ZeroFill {
   uint4* first_row;
   const uint8_t* touched;  // Rows to leave alone, or null while they are not yet known.
-  uint32_t rows, packs_per_row;
-
-  int64_t Blocks(int threads) const {
-    return rows::BlocksForPacks(int64_t{rows} * packs_per_row, threads);
-  }
+  uint32_t rows;
+  FlatRows packs;
+  int64_t blocks;
 
   __device__ void Run(uint32_t block) const {
-    const FlatTile tile(block, packs_per_row);
+    const Place first = packs.First(block);
     bool empty[rows::kPacksPerThread];
+    Place place = first;
 #pragma unroll
-    for (int k = 0; k < rows::kPacksPerThread; ++k) {
-      empty[k] = tile[k].row < rows && !(touched && __ldg(touched + tile[k].row));
+    for (int k = 0; k < rows::kPacksPerThread; ++k, place = packs.Next(place)) {
+      empty[k] = place.row < rows && !(touched && __ldg(touched + place.row));
     }
+    place = first;
 #pragma unroll
-    for (int k = 0; k < rows::kPacksPerThread; ++k) {
-      if (empty[k]) __stwb(first_row + tile[k].index, uint4{});
+    for (int k = 0; k < rows::kPacksPerThread; ++k, place = packs.Next(place)) {
+      if (empty[k]) __stwb(first_row + place.index, uint4{});
     }
   }
 };
 
-// Hands out the table's rows to the launches, in order.
+// Hands out a table's rows to the launches, in order. Without a table, every share is empty.
 class FillShares {
  public:
-  FillShares(const rows::SumArgs& args, int launches)
-      : args_(args),
-        row_bytes_(args.to.RowBytes()),
-        share_(rows::RowsPerFillShare(args.to.rows, row_bytes_, launches)) {}
+  FillShares() = default;
+  // The rows have to be whole packs. The sort marks in `touched` those that it finds.
+  FillShares(const rows::Side& table, uint8_t* touched, int shares)
+      : table_(table),
+        touched_(touched),
+        share_(rows::RowsPerFillShare(table.rows, table.RowBytes(), shares)) {}
 
-  // Only a sort finds the touched rows, and only whole packs can be shared out.
-  bool Possible() const {
-    return !args_.accumulate && !args_.ascending && row_bytes_ % kPackBytes == 0;
+  // Null without a table.
+  uint8_t* Touched() const { return touched_; }
+
+  ZeroFill Next(int threads, bool touched_known, int shares = 1) {
+    return Take(shares * share_, threads, touched_known);
   }
-
-  ZeroFill Next(bool touched_known) { return Take(share_, touched_known); }
-  ZeroFill Remainder() { return Take(args_.to.rows - taken_, /*touched_known=*/true); }
+  ZeroFill Remainder(int threads) {
+    return Take(table_.rows - taken_, threads, /*touched_known=*/true);
+  }
 
  private:
-  ZeroFill Take(int32_t rows, bool touched_known) {
-    if (!Possible()) return {};
-    const uint32_t packs_per_row = row_bytes_ / kPackBytes;
+  ZeroFill Take(uint32_t rows, int threads, bool touched_known) {
+    if (!touched_) return {};
+    const uint32_t packs_per_row = table_.RowBytes() / kPackBytes;
     const int64_t first = taken_;
     taken_ += rows;
-    return {static_cast<uint4*>(args_.to.data) + first * packs_per_row,
-            touched_known ? args_.touched + first : nullptr, static_cast<uint32_t>(rows),
-            packs_per_row};
+    return {static_cast<uint4*>(table_.data) + first * packs_per_row,
+            touched_known ? touched_ + first : nullptr, rows, FlatRows(packs_per_row, threads),
+            rows::BlocksForPacks(int64_t{rows} * packs_per_row, threads)};
   }
 
-  const rows::SumArgs& args_;
-  int64_t row_bytes_;
-  int32_t share_, taken_ = 0;
+  rows::Side table_ = {};
+  uint8_t* touched_ = nullptr;
+  int32_t share_ = 0, taken_ = 0;
 };
 
 }  // namespace jaxlp::cuda

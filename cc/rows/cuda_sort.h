@@ -1,148 +1,31 @@
-// A stable radix sort of a sum's entries by row.
+// Puts a sum's entries in the order of their rows, on CUDA.
 //
-// A library sort would leave memory idle while it runs. This one zeroes the table meanwhile, and
-// takes only as many passes as the row count needs: two for up to 2^18 - 1 rows.
+// A `List` has a `count`, and for each slot `EntryAt(slot)` and its row, `Target(slot)`.
 #pragma once
 
-#include <initializer_list>
-#include <utility>
-
-#include "cc/cuda/launch.h"
-#include "cc/rows/cuda_fill.h"
+#include "cc/rows/cuda_radix_sort.h"
+#include "cc/rows/cuda_sample_sort.h"
 
 namespace jaxlp::cuda {
 
-struct SortPass {
-  rows::SortPlan plan;
-  int index;
-  rows::Entry *from, *to;
-
-  __device__ uint32_t Begin() const { return blockIdx.x * plan.tile_length; }
-  __device__ uint32_t End(uint32_t count) const { return Min(Begin() + plan.tile_length, count); }
-};
-
-// Counts each tile's digits. The first pass also makes the entries and clears `touched`.
-static __global__ void __launch_bounds__(rows::kSortThreads)
-    CountDigits(rows::SumArgs args, SortPass pass, ZeroFill fill) {
-  using namespace rows;
-  if (pass.index == 0 && args.touched) {
-    const int64_t threads = int64_t{gridDim.x} * kSortThreads;
-    for (int64_t row = blockIdx.x * kSortThreads + threadIdx.x; row < args.to.rows;
-         row += threads) {
-      args.touched[row] = 0;
-    }
-  }
-  if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
-
-  __shared__ int32_t counts[kDigits];
-  counts[threadIdx.x] = 0;
-  __syncthreads();
-  for (uint32_t i = pass.Begin() + threadIdx.x; i < pass.End(args.slots); i += kSortThreads) {
-    const Entry entry = pass.index == 0 ? args.EntryAt(i) : pass.from[i];
-    if (pass.index == 0) pass.from[i] = entry;
-    atomicAdd(&counts[DigitOf(entry, pass.index)], 1);
-  }
-  __syncthreads();
-  args.sort.digit_counts[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+// How many shares of the zero fill the sort takes.
+constexpr int FillSharesOfSort(int32_t count, int32_t rows) {
+  return rows::SortsBySamples(count, rows) ? rows::kFillSharesOfSampleSort
+                                           : 2 * rows::SortPasses(rows);
 }
 
-// Where this tile's first entry with digit `threadIdx.x` goes: after all entries with a smaller
-// digit, and after those with the same digit in earlier tiles.
-static __device__ int32_t FirstPlace(const int32_t* digit_counts, int tiles) {
-  int32_t total = 0, earlier = 0;
-#pragma unroll 16
-  for (int tile = 0; tile < tiles; ++tile) {
-    const int32_t count = __ldg(digit_counts + tile * rows::kDigits + threadIdx.x);
-    total += count;
-    earlier += tile < blockIdx.x ? count : 0;
-  }
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  int32_t through = total;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int32_t below = __shfl_up_sync(kWholeWarp, through, distance);
-    if (lane >= distance) through += below;
-  }
-  __shared__ int32_t of_warp[rows::kSortThreads / kWarp];
-  if (lane == kWarp - 1) of_warp[warp] = through;
-  __syncthreads();
-  for (int other = 0; other < warp; ++other) through += of_warp[other];
-  return through - total + earlier;
+// Returns where the sorted entries will be. Their rows are in [0, rows].
+template <typename List>
+const rows::Entry* SortEntries(Queue& queue, const List& list, rows::SortSpace space, int32_t rows,
+                               FillShares& shares) {
+  if (list.count == 0) return space.entries;
+  if (rows::SortsBySamples(list.count, shares.Touched() ? rows : 0))
+    return SampleSort(queue, list, space, rows, shares);
+  return RadixSort(queue, list, space, rows, shares);
 }
 
-// Moves each entry to its place by one digit. The first pass also sets `touched`.
-static __global__ void __launch_bounds__(rows::kSortThreads)
-    PlaceEntries(rows::SumArgs args, SortPass pass, ZeroFill fill) {
-  using namespace rows;
-  if (blockIdx.x >= pass.plan.tiles) return fill.Run(blockIdx.x - pass.plan.tiles);
-
-  constexpr int kWarps = kSortThreads / kWarp;
-  __shared__ int32_t places[kWarps][kDigits];  // First each warp's counts, then its first places.
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const uint32_t end = pass.End(args.slots);
-  int32_t next_place = FirstPlace(args.sort.digit_counts, pass.plan.tiles);
-
-  for (uint32_t round = pass.Begin(); round < end; round += kSortRound) {
-    const uint32_t first = round + warp * kWarp * kEntriesPerThread + lane;
-    Entry entries[kEntriesPerThread] = {};
-    int32_t ranks[kEntriesPerThread];  // Among the warp's entries with the same digit.
-#pragma unroll
-    for (int k = 0; k < kEntriesPerThread; ++k) {
-      if (first + k * kWarp < end) entries[k] = pass.from[first + k * kWarp];
-    }
-    for (int digit = lane; digit < kDigits; digit += kWarp) places[warp][digit] = 0;
-    __syncwarp();
-    // Entries past the end count as digit 0. They come last, so they displace nothing.
-#pragma unroll
-    for (int k = 0; k < kEntriesPerThread; ++k) {
-      const int digit = DigitOf(entries[k], pass.index);
-      const uint32_t peers = __match_any_sync(kWholeWarp, digit);
-      ranks[k] = places[warp][digit] + __popc(peers & ((1u << lane) - 1));
-      __syncwarp();
-      if (peers >> lane == 1) places[warp][digit] = ranks[k] + 1;
-      __syncwarp();
-    }
-    __syncthreads();
-#pragma unroll
-    for (int other = 0; other < kWarps; ++other) {
-      const int32_t count = places[other][threadIdx.x];
-      places[other][threadIdx.x] = next_place;
-      next_place += static_cast<uint32_t>(count);
-    }
-    __syncthreads();
-#pragma unroll
-    for (int k = 0; k < kEntriesPerThread; ++k) {
-      if (first + k * kWarp >= end) continue;
-      pass.to[places[warp][DigitOf(entries[k], pass.index)] + ranks[k]] = entries[k];
-      if (pass.index == 0 && args.touched && entries[k].row < args.to.rows)
-        args.touched[entries[k].row] = 1;
-    }
-    __syncwarp();
-  }
-}
-
-static __global__ void __launch_bounds__(kThreads) ListEntries(rows::SumArgs args) {
-  const uint32_t slot = blockIdx.x * kThreads + threadIdx.x;
-  if (slot < args.slots) args.sort.entries[slot] = args.EntryAt(slot);
-}
-
-// Queues two launches a pass, and returns where the sorted entries will be.
-static const rows::Entry* SortEntries(Queue& queue, const rows::SumArgs& args, FillShares& shares) {
-  using namespace rows;
-  if (args.ascending) {
-    queue.Launch(ListEntries, CeilDiv(args.slots, kThreads), kThreads, args);
-    return args.sort.entries;
-  }
-  SortPass pass = {PlanSort(args.slots), 0, args.sort.entries, args.sort.entries + args.slots};
-  for (; pass.index < SortPasses(args.to.rows); ++pass.index) {
-    for (const auto kernel : {CountDigits, PlaceEntries}) {
-      const ZeroFill fill = shares.Next(/*touched_known=*/pass.index > 0);
-      queue.Launch(kernel, pass.plan.tiles + fill.Blocks(kSortThreads), kSortThreads, args, pass,
-                   fill);
-    }
-    std::swap(pass.from, pass.to);
-  }
-  return pass.from;
-}
+// The same, for entries that an earlier launch wrote to the start of `space.entries`.
+const rows::Entry* SortListedEntries(Queue& queue, rows::SortSpace space, int32_t count,
+                                     int32_t rows);
 
 }  // namespace jaxlp::cuda

@@ -1,46 +1,119 @@
 // How threads cover the rows of a matrix.
 #pragma once
 
-#include "cc/cuda/pack.h"
+#include "cc/cuda/team.h"
 #include "cc/rows/plan.h"
 
 namespace jaxlp::cuda {
 
-// Calls `visit` with values of both types, and the number of elements that a thread takes at once:
-// a pack of the narrower type where rows are whole packs, otherwise one.
-template <typename Visitor>
-void WithTypesAndPackSize(DType first, DType second, int32_t width, Visitor visit) {
-  WithTypes(first, second, [&](auto a, auto b) {
-    constexpr int N = Max(kPackSize<decltype(a)>, kPackSize<decltype(b)>);
-    if (width % N == 0) return visit(a, b, std::integral_constant<int, N>{});
-    return visit(a, b, std::integral_constant<int, 1>{});
+// Calls `visit` with a value of the type, and the number of elements that a thread takes at once:
+// as many as fit a pack and divide the width, of 8, 4 and 1, but at most `kMost`.
+template <int kMost = 8, typename Visitor>
+void WithTypeAndPackSize(DType dtype, int32_t width, Visitor visit) {
+  WithType(dtype, [&](auto type) {
+    if constexpr (Min(kPackSize<decltype(type)>, kMost) == 8) {
+      if (width % 8 == 0) return visit(type, Count<8>{});
+    }
+    if (width % 4 == 0) return visit(type, Count<4>{});
+    return visit(type, Count<1>{});
   });
 }
 
-// Locates the packs that a block covers when rows are laid end to end, with one 64-bit division.
-class FlatTile {
+// `WithType` on the device. Every thread takes the same branch, so this costs a few instructions
+// where a template parameter would triple the kernels.
+template <typename Visitor>
+__device__ __forceinline__ auto WithTypeOnDevice(DType dtype, Visitor visit) {
+  if (dtype == DType::kBF16) return visit(BF16{});
+  if (dtype == DType::kF16) return visit(F16{});
+  return visit(float{});
+}
+
+// The N elements from `index` on, of an array that the kernel may also write.
+template <int N>
+__device__ __forceinline__ Floats<N> LoadWritable(DType dtype, const void* data, int64_t index) {
+  return WithTypeOnDevice(dtype, [&](auto type) {
+    using T = decltype(type);
+    return Pack<T, N>::LoadWritable(static_cast<const T*>(data) + index).Widen();
+  });
+}
+
+template <int N>
+__device__ __forceinline__ void StoreRounded(DType dtype, void* data, int64_t index,
+                                             const Floats<N>& values) {
+  WithTypeOnDevice(dtype, [&](auto type) {
+    using T = decltype(type);
+    Pack<T, N>::Round(values).Store(static_cast<T*>(data) + index);
+  });
+}
+
+// One of the packs of rows that are laid end to end.
+struct Place {
+  int64_t index;
+  uint32_t row, pack;
+};
+
+// Locates packs without dividing, which would take most of a gather's instructions.
+class FlatRows {
  public:
-  struct Place {
-    int64_t index;
-    uint32_t row, pack;
-  };
+  FlatRows() = default;
+  // `Next` goes `stride` packs further.
+  explicit FlatRows(uint32_t packs_per_row, uint32_t stride = 0)
+      : reciprocal_(~uint64_t{0} / packs_per_row),
+        packs_per_row_(packs_per_row),
+        stride_(stride),
+        rows_per_stride_(stride / packs_per_row),
+        packs_left_over_(stride % packs_per_row) {}
 
-  __device__ FlatTile(uint32_t block, uint32_t packs_per_row)
-      : packs_per_row_(packs_per_row),
-        first_(int64_t{block} * blockDim.x * rows::kPacksPerThread),
-        row_(first_ / packs_per_row),
-        pack_(first_ - int64_t{row_} * packs_per_row) {}
+  JAXLP_INLINE uint32_t PacksPerRow() const { return packs_per_row_; }
 
-  // This thread's k-th pack.
-  __device__ Place operator[](int k) const {
-    const uint32_t step = k * blockDim.x + threadIdx.x, along = pack_ + step;
-    return {first_ + step, row_ + along / packs_per_row_, along % packs_per_row_};
+  // The reciprocal gives the row, or the one before it.
+  __device__ Place At(int64_t index) const {
+    const uint32_t row = static_cast<__uint128_t>(static_cast<uint64_t>(index)) * reciprocal_ >> 64;
+    return Wrapped({index, row, static_cast<uint32_t>(index) - row * packs_per_row_});
+  }
+
+  // This thread's first pack, when its block covers `kPacksPerThread` strides.
+  __device__ Place First(uint32_t block) const {
+    return At(int64_t{block} * (stride_ * rows::kPacksPerThread) + threadIdx.x);
+  }
+
+  __device__ Place Next(Place place) const {
+    return Wrapped(
+        {place.index + stride_, place.row + rows_per_stride_, place.pack + packs_left_over_});
   }
 
  private:
-  uint32_t packs_per_row_;
-  int64_t first_;
-  uint32_t row_, pack_;
+  __device__ Place Wrapped(Place place) const {
+    if (place.pack < packs_per_row_) return place;
+    return {place.index, place.row + 1, place.pack - packs_per_row_};
+  }
+
+  uint64_t reciprocal_;
+  uint32_t packs_per_row_, stride_, rows_per_stride_, packs_left_over_;
+};
+
+// The lanes of a warp that share one row. Every lane of the warp has to call `Sum`.
+struct RowTeam {
+  uint32_t lanes, lane, index;
+
+  __device__ explicit RowTeam(int lanes_log2)
+      : lanes(1 << lanes_log2),
+        lane(threadIdx.x & (lanes - 1)),
+        index(blockIdx.x * (kThreads >> lanes_log2) + (threadIdx.x >> lanes_log2)) {}
+
+  // The sum over the team, for all of its lanes.
+  template <typename T>
+  __device__ T Sum(T value) const {
+    Addend<T> addend = {value};
+    MergeInWarp(addend, lanes);
+    return addend.value;
+  }
+
+  template <typename T>
+  struct Addend {
+    T value;
+    __device__ void Merge(Addend other) { value += other.value; }
+  };
 };
 
 }  // namespace jaxlp::cuda

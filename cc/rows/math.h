@@ -1,8 +1,6 @@
 // Stochastic rounding, shared by the back ends. See base/polynomial.h for `M`.
 #pragma once
 
-#include <type_traits>
-
 #include "cc/rows/args.h"
 
 namespace jaxlp::rows {
@@ -20,11 +18,13 @@ JAXLP_INLINE Bits Mix(Bits x) {
 // shard that adds its own position to them draws the bits that the whole table would.
 class Noise {
  public:
-  JAXLP_INLINE Noise(const SumArgs& args, int32_t row) {
-    const int32_t matrix = row / args.to.rows_per_matrix;
-    const int32_t* seeds = args.seeds + int64_t{2} * matrix;
-    row_ = Mix(static_cast<uint32_t>(seeds[0]) + (row - matrix * args.to.rows_per_matrix));
-    first_column_ = seeds[1];
+  JAXLP_INLINE Noise(const int32_t* two_seeds, int32_t row)
+      : row_(Mix(static_cast<uint32_t>(two_seeds[0]) + row)), first_column_(two_seeds[1]) {}
+
+  // For a row of a stack, in which each matrix has its own two seeds.
+  JAXLP_INLINE static Noise InStack(const int32_t* seeds, const Side& stack, int32_t row) {
+    const int32_t matrix = row / stack.rows_per_matrix;
+    return {seeds + int64_t{2} * matrix, row - matrix * stack.rows_per_matrix};
   }
 
   template <typename Bits>
@@ -36,22 +36,36 @@ class Noise {
   uint32_t row_, first_column_;
 };
 
-// One of the two values of T around `x`, with odds that make the mean `x`.
-template <typename M, typename T>
-JAXLP_INLINE typename M::Real RoundStochastically(typename M::Real x, typename M::Bits noise) {
+// What a type lacks of f32.
+struct Precision {
+  uint32_t dropped_bits;
+  float smallest_normal;  // 0 if it is f32's.
+};
+
+JAXLP_INLINE constexpr Precision PrecisionOf(float) { return {0, 0}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(BF16) { return {0xffff, 0}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(F16) { return {0x1fff, 0x1p-14f}; }
+
+// One of the two values of that precision around `x`, with odds that make the mean `x`.
+template <typename M>
+JAXLP_INLINE typename M::Real RoundStochastically(typename M::Real x, typename M::Bits noise,
+                                                  Precision precision) {
   using Real = typename M::Real;
   using Bits = typename M::Bits;
   constexpr uint32_t kSign = 0x80000000u;
-  constexpr uint32_t kDropped = std::is_same_v<T, BF16>  ? 0xffff
-                                : std::is_same_v<T, F16> ? 0x1fff
-                                                         : 0;
+  const uint32_t dropped = precision.dropped_bits;
   // Subnormal halves are spaced like those just above the smallest normal one.
-  constexpr float kSmallest = std::is_same_v<T, F16> ? 0x1p-14f : 0;
+  const float smallest = precision.smallest_normal;
   const Real magnitude = BitCast<Real>(BitCast<Bits>(x) & ~kSign);
-  const Real offset = magnitude < kSmallest ? M::Splat(kSmallest) : Real{};
+  const Real offset = magnitude < smallest ? M::Splat(smallest) : Real{};
   const Real rounded =
-      BitCast<Real>((BitCast<Bits>(magnitude + offset) + (noise & kDropped)) & ~kDropped) - offset;
+      BitCast<Real>((BitCast<Bits>(magnitude + offset) + (noise & dropped)) & ~dropped) - offset;
   return x == x ? BitCast<Real>(BitCast<Bits>(rounded) | (BitCast<Bits>(x) & kSign)) : x;
+}
+
+template <typename M, typename T>
+JAXLP_INLINE typename M::Real RoundStochastically(typename M::Real x, typename M::Bits noise) {
+  return RoundStochastically<M>(x, noise, PrecisionOf(T{}));
 }
 
 }  // namespace jaxlp::rows

@@ -13,19 +13,19 @@ constexpr int64_t BlocksForPacks(int64_t packs, int threads) {
   return CeilDiv(packs, threads * kPacksPerThread);
 }
 
-// Part of a warp takes each inner product, with about two packs of each row a thread.
-struct DotPlan {
+// Part of a warp takes each row, with about `packs_per_lane` packs of it a thread.
+struct TeamPlan {
   int lanes_log2;
   int64_t blocks;
 };
 
-constexpr DotPlan PlanDot(int64_t slots, int64_t packs_per_row) {
-  const int lanes_log2 =
-      BitWidth(Max<int64_t>(Min<int64_t>(packs_per_row / 2, cuda::kWarp), 1) - 1);
-  return {lanes_log2, CeilDiv(slots << lanes_log2, cuda::kThreads)};
+constexpr TeamPlan PlanTeams(int64_t teams, int64_t packs_per_row, int packs_per_lane) {
+  const int64_t lanes = Min<int64_t>(packs_per_row / packs_per_lane, cuda::kWarp);
+  const int lanes_log2 = BitWidth(Max<int64_t>(lanes, 1) - 1);
+  return {lanes_log2, CeilDiv(teams << lanes_log2, cuda::kThreads)};
 }
 
-// A block of the sort has a thread for each digit, and takes its tile a round at a time.
+// A block of the radix sort has a thread for each digit, and takes its tile a round at a time.
 inline constexpr int kSortThreads = kDigits;
 inline constexpr int kEntriesPerThread = 2;
 inline constexpr int kSortRound = kSortThreads * kEntriesPerThread;
@@ -39,25 +39,43 @@ constexpr SortPlan PlanSort(int64_t count) {
   return {static_cast<int32_t>(CeilDiv(count, length)), static_cast<int32_t>(length)};
 }
 
+// Up to here, a sample sort takes one launch where the radix sort takes two a pass. Its work grows
+// with the square of the count. This and the next are estimates, to be tuned on a card.
+inline constexpr int kLongestSampleSort = 16384;
+inline constexpr int kEntriesPerSample = 64;
+// One of its blocks may have to clear all the marks of touched rows.
+inline constexpr int kMostMarksInSampleSort = 1 << 18;
+
+constexpr bool SortsBySamples(int64_t count, int64_t marks) {
+  return count <= kLongestSampleSort && marks <= kMostMarksInSampleSort;
+}
+
 // The merge finds the ends of a run in two rounds, of one slice a thread.
 inline constexpr int kMaxSlices = cuda::kThreads * cuda::kThreads;
+// A thread merges a run of up to this many slices by itself. Blocks share out a longer one.
+inline constexpr int kShortRun = 8;
 
 struct SumPlan {
-  int32_t slices, slice_length;
-  int64_t blocks;  // A thread for each pack of each slice.
+  uint32_t slices, slice_length;
+  int64_t blocks;           // A thread for each pack of each slice.
+  int64_t long_run_blocks;  // One for every `kShortRun`th boundary between slices.
 };
 
-constexpr SumPlan PlanSum(int64_t count, int32_t slice_length, int64_t packs_per_row) {
+constexpr SumPlan PlanSum(int64_t count, uint32_t slice_length, int64_t packs_per_row) {
   const int64_t slices = CeilDiv(count, slice_length);
-  return {static_cast<int32_t>(slices), slice_length,
-          CeilDiv(slices * packs_per_row, cuda::kThreads)};
+  return {static_cast<uint32_t>(slices), slice_length,
+          CeilDiv(slices * packs_per_row, cuda::kThreads),
+          slices > kShortRun ? CeilDiv(slices - 1, kShortRun) : 0};
 }
 
 // Sorting and merging wait on latency and leave memory idle, so each such launch also zeroes a
 // share of the table's rows: about what the device can write meanwhile. The sum takes the others.
-constexpr int32_t RowsPerFillShare(int64_t rows, int64_t row_bytes, int launches) {
+constexpr int32_t RowsPerFillShare(int64_t rows, int64_t row_bytes, int shares) {
   constexpr int64_t kShareBytes = 16 << 20;
-  return static_cast<int32_t>(Min(rows / launches, kShareBytes / row_bytes));
+  return static_cast<int32_t>(Min(rows / shares, kShareBytes / row_bytes));
 }
+
+// The sample sort lasts about as long as this many launches of the radix sort. An estimate, too.
+inline constexpr int kFillSharesOfSampleSort = 2;
 
 }  // namespace jaxlp::rows

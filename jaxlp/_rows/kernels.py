@@ -28,11 +28,17 @@ def _flat(per_slot: Array | None) -> Array | None:
     return None if per_slot is None else per_slot.ravel()
 
 
-def _sort_scratch(slots: Size) -> dict[str, Buffer]:
+def sort_scratch(slots: Size) -> dict[str, Buffer]:
     return {
         "entries": Buffer((2, slots, 3), INT32),
         "digit_counts": Buffer((backends.cpu.sort_counters,), INT32),
     }
+
+
+def slice_scratch(slots: Size, width: Size) -> dict[str, Buffer]:
+    most_slices = min_dim(_MAX_SLICES, _MAX_SLICE_COLUMNS // max_dim(width, 1))
+    slices = max_dim(min_dim(slots // _MIN_SLICE_LENGTH, most_slices), 1)
+    return {"partials": Buffer((2 * slices, width), F32)}
 
 
 def _gather(table: Array, ids: Array, side: Side, dtype: np.dtype, linear: bool) -> Array:
@@ -56,11 +62,8 @@ def _sum_or_add(
 ) -> Array:
     per_slot = {"from_ids": source.ids, "to_ids": sink.ids, "weights": weights}
     slots = next(x.size for x in per_slot.values() if x is not None)
-    width = sink.shape[-1]
-    most_slices = min_dim(_MAX_SLICES, _MAX_SLICE_COLUMNS // max_dim(width, 1))
-    slices = max_dim(min_dim(slots // _MIN_SLICE_LENGTH, most_slices), 1)
     flat = {name: _flat(x) for name, x in per_slot.items()}
-    scratch = _sort_scratch(slots) | {"partials": Buffer((2 * slices, width), F32)} | more_scratch
+    scratch = sort_scratch(slots) | slice_scratch(slots, sink.shape[-1]) | more_scratch
     found = call(
         target,
         operands={"from": source.matrices, **flat, **more_operands},
@@ -123,7 +126,7 @@ def _distinct(ids: Array, rows: Size) -> tuple[Array, Array]:
         distinct.target,
         # Sizes travel as shapes, to allow symbolic ones.
         operands={"ids": ids, "table_shape": jnp.zeros((rows, 0), INT32)},
-        results=results | _sort_scratch(ids.shape[-1]),
+        results=results | sort_scratch(ids.shape[-1]),
         attributes={},
     )
     return found["distinct"], found["places"]

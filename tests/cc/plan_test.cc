@@ -8,7 +8,7 @@
 
 #include "cc/base/long_sum.h"
 #include "cc/cuda/launch.h"
-#include "cc/rows/cuda_fill.h"
+#include "cc/rows/cuda_slices.h"
 #include "cc/rows/plan.h"
 
 namespace jaxlp {
@@ -57,16 +57,16 @@ void CheckEmbedding() {
         (sort.tiles - 1ll) * sort.tile_length < count);
 
   for (const int32_t max_slices : {1, 7, kMaxSlices}) {
-    SumArgs args = {};
-    args.slots = count;
-    args.max_slices = max_slices;
-    const SumPlan sum = PlanSum(count, args.SliceLength(), width);
+    Runs runs = {};
+    runs.count = count;
+    runs.partials.max_slices = max_slices;
+    const SumPlan sum = PlanSum(count, runs.SliceLength(), width);
     CHECK(sum.slices <= max_slices && int64_t{sum.slices} * sum.slice_length >= count);
     CHECK((sum.slices - 1ll) * sum.slice_length < count);
     CHECK(sum.blocks * cuda::kThreads >= sum.slices * width && sum.blocks <= cuda::kMaxBlocks);
   }
   CHECK(count >> (SortPasses(count) * kDigitBits) == 0);
-  const DotPlan dot = PlanDot(count, width);
+  const TeamPlan dot = PlanTeams(count, width, /*packs_per_lane=*/2);
   CHECK(dot.blocks * cuda::kThreads >> dot.lanes_log2 >= count && dot.blocks <= cuda::kMaxBlocks);
   CHECK(int64_t{RowsPerFillShare(count, width * 2, 9)} * 9 <= count);
 }
@@ -111,11 +111,13 @@ void CheckRowAddresses() {
   CHECK(BytesInto(side.At<float>(last)) == (count - 1) * width * 4);
   CHECK(BytesInto(side.At<BF16>(last)) == (count - 1) * width * 2);
 
-  rows::SumArgs args = {};
-  args.to = side;
-  args.partials = static_cast<float*>(kBuffer);
+  rows::Runs runs = {};
+  runs.count = count;
+  runs.width = width;
+  runs.partials = {static_cast<float*>(kBuffer), rows::kMaxSlices};
   const int64_t slice = Min<int64_t>(count, rows::kMaxSlices) - 1;
-  CHECK(BytesInto(args.PartialSum(slice, /*second=*/true)) == (2 * slice + 1) * width * 4);
+  const float* partial = cuda::Slices(runs, 1).Partial<cuda::Sum<1>>(slice, /*second=*/true, 0);
+  CHECK(BytesInto(partial) == (2 * slice + 1) * width * 4);
 }
 
 // The last pack of the last thread of a gather.
@@ -124,27 +126,28 @@ void CheckTile() {
   const int64_t blocks = rows::BlocksForPacks(count * width, cuda::kThreads);
   emulator::position.threads.x = cuda::kThreads;
   emulator::position.thread.x = cuda::kThreads - 1;
-  const auto place = cuda::FlatTile(blocks - 1, width)[rows::kPacksPerThread - 1];
+  const cuda::FlatRows packs(width, cuda::kThreads);
+  cuda::Place place = packs.First(blocks - 1);
+  for (int k = 1; k < rows::kPacksPerThread; ++k) place = packs.Next(place);
   CHECK(place.index == blocks * kPacksPerBlock - 1);
   CHECK(place.row == place.index / width && place.pack == place.index % width);
+  const cuda::Place row_start = packs.At((count - 1) * width);
+  CHECK(row_start.row == count - 1 && row_start.pack == 0);
 }
 
 // The shares of the zero fill lie end to end, and cover the table.
 void CheckFillShares() {
   constexpr int kLaunches = 9;
-  rows::SumArgs args = {};
-  args.to = StackOfRows();
-  args.touched = static_cast<uint8_t*>(kBuffer);
-  cuda::FillShares shares(args, kLaunches);
-  if (!shares.Possible()) return;
+  if (width * 4 % cuda::kPackBytes != 0) return;
+  cuda::FillShares shares(StackOfRows(), static_cast<uint8_t*>(kBuffer), kLaunches);
   int64_t covered = 0;
   for (int share = 0; share <= kLaunches; ++share) {
     const bool is_last = share == kLaunches;
-    const cuda::ZeroFill fill = is_last ? shares.Remainder() : shares.Next(/*touched_known=*/true);
+    const cuda::ZeroFill fill = is_last ? shares.Remainder(cuda::kThreads)
+                                        : shares.Next(cuda::kThreads, /*touched_known=*/true);
     const int64_t bytes = int64_t{fill.rows} * width * 4;
     CHECK(BytesInto(fill.first_row) == covered);
-    CHECK(fill.Blocks(cuda::kThreads) ==
-          rows::BlocksForPacks(bytes / cuda::kPackBytes, cuda::kThreads));
+    CHECK(fill.blocks == rows::BlocksForPacks(bytes / cuda::kPackBytes, cuda::kThreads));
     covered += bytes;
   }
   CHECK(covered == count * width * 4);

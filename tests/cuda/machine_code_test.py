@@ -10,8 +10,8 @@ from jaxlp._core import backends
 from tests import support
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
-# How many 16-byte loads the loop of each kernel has. Embedding kernels have a form for rows that
-# are not whole packs, which has the number 1 in its name and no such loads.
+# How many 16-byte loads the loop of each kernel has. Embedding kernels have forms for rows that
+# are not whole packs, whose names say that a thread takes one element, or four 16-bit ones.
 WIDE_LOADS = {
     "ReduceRows": 4,
     "WriteGradient": 4,
@@ -20,7 +20,8 @@ WIDE_LOADS = {
     "MergeSlices": 1,
     "DotRows": 2,
 }
-OTHERS = ("MergeSplits", "CountDigits", "PlaceEntries", "ListEntries")
+NARROW = r"Li1E|F16ELi4E"
+OTHERS = ("MergeSplits", "CountDigits", "PlaceEntries", "SortBySamples", "ListEntries")
 
 
 def tool(name):
@@ -57,7 +58,7 @@ class MachineCodeTest(support.TestCase):
             (kernel,) = (kernel for kernel in (*WIDE_LOADS, *OTHERS) if kernel in name)
             seen.add(kernel)
             self.assertNotRegex(function, r"\b(LDL|STL)\b|\b(ATOM|RED)G?\.[\w.]*F(16|32)", name)
-            if kernel in WIDE_LOADS and "Li1E" not in name:
+            if kernel in WIDE_LOADS and not re.search(NARROW, name):
                 self.assertGreaterEqual(
                     len(re.findall(r"LDG\.E[\w.]*\.128", function)), WIDE_LOADS[kernel], name
                 )

@@ -41,16 +41,19 @@ class EmbeddingTest(support.TestCase):
         ranks = np.exp(self.rng.uniform(0, np.log(rows + 1), count)).astype(int) - 1
         return self.rng.permutation(rows)[ranks].astype(np.int32)
 
-    @parameterized.product(table_dtype=DTYPES, dtype=DTYPES, width=[24, 19])
+    @parameterized.product(table_dtype=DTYPES, dtype=DTYPES, width=[24, 20, 19])
     def test_every_pair_of_dtypes(self, table_dtype, dtype, width):
         self.check(self.normal((50, width), table_dtype), self.zipf(300, 50), dtype=dtype)
 
     @parameterized.parameters(
         (1, 1, 1),
-        (511, 8, 1024),  # The most rows for one pass of the sort, and one round of it.
-        (512, 8, 1025),
-        (262_143, 1, 3000),  # The most for two passes.
-        (262_144, 8, 3000),
+        (511, 8, 16_385),  # The most rows for one pass of the radix sort.
+        (512, 8, 16_385),
+        (262_143, 1, 16_385),  # The most for two passes.
+        (262_144, 8, 3000),  # The most whose touched rows CUDA's sample sort marks.
+        (262_145, 8, 1024),  # One round of the radix sort.
+        (262_145, 8, 1025),
+        (600, 8, 16_384),  # The longest sample sort.
         (40, 8, 63),  # One slice.
         (40, 8, 64),
         (1000, 2, 32_769),  # Two tiles of the CPU's sort.
@@ -74,7 +77,7 @@ class EmbeddingTest(support.TestCase):
             padding_idx=rng.choice([None, -1, 0, rows - 1, rows]),
         )
 
-    @parameterized.parameters(31, 32, 33, 96, 4096, 20_000)
+    @parameterized.parameters(31, 32, 33, 96, 224, 256, 257, 4096, 20_000)
     def test_runs_against_slices(self, length):
         ids = np.repeat(np.array([3, -5, 0, 6], np.int32), [length, length, 32, length])
         self.check(self.normal((8, 16), BF16), self.rng.permutation(ids))

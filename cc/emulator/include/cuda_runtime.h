@@ -51,6 +51,7 @@ inline uint32_t __match_any_sync(unsigned mask, uint32_t value, int line = __bui
   return peers;
 }
 
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline int32_t atomicAdd(int32_t* target, int32_t value) { return (*target += value) - value; }
