@@ -141,13 +141,15 @@ class Bags:
             clipped = norms.real > (max_norm or np.inf)
             scales = np.where(clipped, (max_norm or 1) / np.where(clipped, norms, 1), 1)
             rows = rows * scales
-            total = (shares.sum() or np.inf) if mode == "mean" else 1
+            divisors = {"mean": shares.sum(), "sqrtn": np.sqrt((shares**2).sum())}
+            total = divisors.get(mode, 1) or np.inf
             if mode == "max" and len(bag):
                 shares = np.arange(len(bag))[:, None] == rows.real.argmax(0)
             pooled.append((shares * rows).sum(0) / total)
             radial = np.where(clipped, rows / (max_norm or 1), 0)
             factors = scales / (counts[ids[bag], None] if scale_grad_by_freq else 1)
-            centred = rows - pooled[-1] if mode == "mean" else rows
+            d_total = shares / total if mode == "sqrtn" else mode == "mean"
+            centred = rows - pooled[-1] * d_total
             self._bags.append((bag, ids[bag], shares / total, radial, factors, centred / total))
         self.pooled = np.reshape(pooled, (len(bounds), table.shape[1]))
 

@@ -6,7 +6,7 @@
 #include "cc/loss/args.h"
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
-#include "cc/rows/args.h"
+#include "cc/rows/bags.h"
 #include "cc/rows/update_args.h"
 
 namespace jaxlp::cpu {
@@ -25,6 +25,16 @@ template <Isa>
 void Run(Pool& pool, const rows::AddArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::SpreadArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::ShrinkArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::PoolArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::MaxArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::LocateArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
 template <Isa>

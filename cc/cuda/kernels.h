@@ -3,7 +3,7 @@
 
 #include "cc/cuda/launch.h"
 #include "cc/loss/args.h"
-#include "cc/rows/args.h"
+#include "cc/rows/bags.h"
 
 namespace jaxlp::cuda {
 
@@ -14,5 +14,10 @@ void Run(Queue& queue, const rows::GatherArgs& args);
 void Run(Queue& queue, const rows::SumArgs& args);
 void Run(Queue& queue, const rows::AddArgs& args);
 void Run(Queue& queue, const rows::DotArgs& args);
+void Run(Queue& queue, const rows::SpreadArgs& args);
+void Run(Queue& queue, const rows::ShrinkArgs& args);
+void Run(Queue& queue, const rows::PoolArgs& args);
+void Run(Queue& queue, const rows::MaxArgs& args);
+void Run(Queue& queue, const rows::LocateArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -22,11 +22,19 @@ inline rows::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_
           width};
 }
 
+inline rows::Entry* DecodeEntries(Operands& call, int64_t count) {
+  const int64_t words = count * sizeof(rows::Entry) / sizeof(int32_t);
+  return reinterpret_cast<rows::Entry*>(call.Output("entries").Vector<int32_t>(words));
+}
+
 inline rows::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
-  using namespace rows;
-  const int64_t words = int64_t{2} * slots * sizeof(Entry) / sizeof(int32_t);
-  return {reinterpret_cast<Entry*>(call.Output("entries").Vector<int32_t>(words)),
-          call.Output("digit_counts").Vector<int32_t>(kMaxSortTiles * kDigits, sizeof(int64_t))};
+  constexpr int64_t kCounters = rows::kMaxSortTiles * rows::kDigits;
+  return {DecodeEntries(call, int64_t{2} * slots),
+          call.Output("digit_counts").Vector<int32_t>(kCounters, sizeof(int64_t))};
+}
+
+inline rows::Scale* DecodeScales(const Operand& scales, int64_t count) {
+  return reinterpret_cast<rows::Scale*>(scales.Vector<float>(2 * count, sizeof(rows::Scale)));
 }
 
 inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
@@ -55,11 +63,12 @@ inline rows::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes
       out.Vector<float>(slots)};
 }
 
-inline rows::Partials DecodePartials(Operands& call, int32_t width) {
+// `words` is how many a column takes.
+inline rows::Partials DecodePartials(Operands& call, int32_t width, int words = 1) {
   const Operand partials = call.Output("partials");
-  const int32_t slices = partials.Leading(1) / 2;
+  const int32_t slices = partials.Leading(1) / (2 * words);
   Require(0 < slices && slices <= rows::kMaxSlices, "partials", "hold 1 to 65536 slices");
-  return {static_cast<float*>(partials.Matrix(DType::kF32, 2 * slices, width)), slices};
+  return {static_cast<float*>(partials.Matrix(DType::kF32, 2 * words * slices, width)), slices};
 }
 
 inline rows::Slots DecodeSlots(Operands& call, const xla::Dictionary& attributes) {
@@ -94,6 +103,23 @@ inline rows::AddArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes
           "be aliased to the result");
   if (slots.count == 0) return {slots, nullptr};
   return {slots, seeds.Optional<int32_t>(int64_t{2} * (slots.count / to.slots_per_matrix))};
+}
+
+inline rows::SpreadArgs DecodeSpread(Operands& call, const xla::Dictionary& attributes) {
+  const rows::Slots slots = DecodeSlots(call, attributes);
+  Require(slots.from.dtype == DType::kF32 && !slots.ascending, "from", "be f32, and in no order");
+  const int64_t size = int64_t{slots.from.rows} * slots.from.width;
+  // Each list of slots reads its own matrix of `from`.
+  return {slots, call.Input("picks").Vector<int32_t>(size, cuda::kPackBytes),
+          slots.from.slots_per_matrix};
+}
+
+inline rows::ShrinkArgs DecodeShrink(Operands& call, const xla::Dictionary& attributes) {
+  const Operand table = call.Input("table"), ids = call.Input("ids");
+  const int32_t slots = ids.Leading(0);
+  const int64_t padding_id = Attribute<int64_t>(attributes, "padding_id");
+  return {slots, DecodeSide(table, ids, slots, table.FromEnd(0), padding_id),
+          Attribute<float>(attributes, "max_norm"), DecodeScales(call.Output("shrinks"), slots)};
 }
 
 inline rows::DistinctArgs DecodeDistinct(Operands& call, const xla::Dictionary&) {

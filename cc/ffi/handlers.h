@@ -7,6 +7,7 @@
 #include <array>
 #include <exception>
 
+#include "cc/ffi/decode_bags.h"
 #include "cc/ffi/decode_loss.h"
 #include "cc/ffi/decode_rows.h"
 #include "cc/ffi/decode_updates.h"
@@ -57,6 +58,11 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_sum_rows", Handle<Backend, DecodeSum>},
     Target{"jaxlp_add_rows", Handle<Backend, DecodeAdd>},
     Target{"jaxlp_dot_rows", Handle<Backend, DecodeDot>},
+    Target{"jaxlp_shrink_rows", Handle<Backend, DecodeShrink>},
+    Target{"jaxlp_pool_rows", Handle<Backend, DecodePool>},
+    Target{"jaxlp_max_rows", Handle<Backend, DecodeMax>},
+    Target{"jaxlp_spread_picks", Handle<Backend, DecodeSpread>},
+    Target{"jaxlp_locate_slots", Handle<Backend, DecodeLocate>},
 };
 
 }  // namespace jaxlp::ffi

@@ -64,6 +64,35 @@ struct DotArgs {
   float* out;  // [slots]
 };
 
+// A factor of about twice f32's range: a power of two, and the rest. Neither step overflows or
+// underflows unless the result does.
+struct alignas(8) Scale {
+  float power, factor;
+
+  JAXLP_INLINE static Scale Of(double value) {
+    constexpr int kBias = 1023, kMantissaBits = 52;
+    const int exponent =
+        static_cast<int>(BitCast<uint64_t>(value) >> kMantissaBits & 0x7ff) - kBias;
+    const int half = Min(Max(exponent / 2, -126), 126);
+    const auto two_to_the = [](int n) { return BitCast<float>((n + 127) << 23); };
+    return {two_to_the(half), static_cast<float>(value * two_to_the(-half))};
+  }
+
+  template <typename Real>
+  JAXLP_INLINE Real Times(Real x) const {
+    return x * power * factor;
+  }
+};
+
+// out[i] = what brings the L2 norm of slot i's row down to `max_norm`. It is 1 if the row is short
+// enough, is not finite, or does not exist.
+struct ShrinkArgs {
+  int32_t slots;
+  Side from;
+  float max_norm;
+  Scale* out;  // [slots]
+};
+
 // One term of a sum. A negative `source` stands for a row of zeros.
 struct Entry {
   int32_t row, source;
@@ -144,6 +173,20 @@ struct SumArgs {
 struct AddArgs {
   Slots slots;
   const int32_t* seeds;  // [matrices of `to`, 2] to round stochastically, or null
+};
+
+// As `SumArgs`, but a slot adds only the columns in which its row of `picks` has the slot's place
+// in its list. That is the gradient of the bags' maxima. `from` is f32.
+struct SpreadArgs {
+  Slots slots;
+  const int32_t* picks;  // Shaped like `from`.
+  int32_t list_length;
+
+  // Its source is its slot.
+  JAXLP_INLINE Entry EntryAt(int32_t slot) const {
+    const Entry entry = slots.EntryAt(slot);
+    return {entry.row, entry.source < 0 ? kPadding : slot, entry.weight};
+  }
 };
 
 // For each list of ids in [0, rows]: its distinct ids below `rows`, ascending and then `rows` as

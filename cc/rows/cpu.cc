@@ -3,26 +3,25 @@
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
+#include "cc/rows/cpu_sink.h"
 #include "cc/rows/cpu_sort.h"
+#include "cc/rows/math.h"
 
 namespace jaxlp::cpu {
 namespace {
 
 using namespace rows;
 
-// Rows lie at random addresses, which the hardware cannot predict. It follows a row once begun.
-JAXLP_INLINE void PrefetchRow(const Side& side, int64_t slot, int64_t end) {
+JAXLP_INLINE void PrefetchAhead(const Side& side, int64_t slot, int64_t end) {
   const int32_t row = side.Row(Min(slot + RowsAhead(side.RowBytes()), end - 1));
-  if (row >= 0)
-    PrefetchSpan(static_cast<const char*>(side.data) + row * side.RowBytes(),
-                 Min<int64_t>(side.RowBytes(), 256));
+  if (row >= 0) PrefetchRow(side, row);
 }
 
 template <typename In, typename Out>
 void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
   const Side from = args.from;
   for (int64_t slot = begin; slot < end; ++slot) {
-    PrefetchRow(from, slot, end);
+    PrefetchAhead(from, slot, end);
     Out* to = static_cast<Out*>(args.out) + slot * from.width;
     if (const int32_t row = from.Row(slot); row < 0) {
       const Vec filler = Arithmetic::Splat(row == kBadId ? args.bad_value : 0);
@@ -39,33 +38,51 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
 // The columns whose products each lane can sum in one chain.
 constexpr int64_t kStretch = kLongestChain * kLanes;
 
-template <typename Left, typename Right>
-JAXLP_INLINE Vec ShortDot(const Left* left, const Right* right, int64_t width) {
-  Vec sum = {};
-  ForEachVector(0, width, [&](int64_t i, auto count) {
-    sum = Arithmetic::Fma(Load(left + i, count), Load(right + i, count), sum);
-  });
-  return sum;
-}
-
-template <typename Left, typename Right>
-JAXLP_INLINE float Dot(const Left* left, const Right* right, int64_t width) {
-  if (__builtin_expect(width <= kStretch, true)) return SumOfLanes(ShortDot(left, right, width));
+// The sum of `add(i, count, sum)`'s terms over the vectors of a row.
+template <typename Add>
+JAXLP_INLINE float SumAlongRow(int64_t width, Add add) {
   Vec total = {};
   Vec recent = {};
   for (int64_t begin = 0; begin < width; begin += kStretch) {
-    recent += ShortDot(left + begin, right + begin, Min(kStretch, width - begin));
+    Vec sum = {};
+    ForEachVector(begin, Min(begin + kStretch, width),
+                  [&](int64_t i, auto count) { sum = add(i, count, sum); });
+    if (__builtin_expect(width <= kStretch, true)) return SumOfLanes(sum);
+    recent += sum;
     Carry(total, recent);
   }
   return SumOfLanes(total);
 }
 
 template <typename Left, typename Right>
+JAXLP_INLINE float Dot(const Left* left, const Right* right, int64_t width) {
+  return SumAlongRow(width, [&](int64_t i, auto count, Vec sum) {
+    return Arithmetic::Fma(Load(left + i, count), Load(right + i, count), sum);
+  });
+}
+
+template <typename In>
+void FindShrinks(const ShrinkArgs& args, int64_t begin, int64_t end) {
+  const Side from = args.from;
+  for (int64_t slot = begin; slot < end; ++slot) {
+    PrefetchAhead(from, slot, end);
+    const int32_t row = from.Row(slot);
+    const auto squares = [&](float unit) {
+      return SumAlongRow(from.width, [&](int64_t i, auto count, Vec sum) {
+        const Vec x = Load(from.At<In>(row) + i, count) * unit;
+        return Arithmetic::Fma(x, x, sum);
+      });
+    };
+    args.out[slot] = ShrinkOf(row >= 0 ? SumOfSquares(squares) : 0, args.max_norm);
+  }
+}
+
+template <typename Left, typename Right>
 void DotRows(const DotArgs& args, int64_t begin, int64_t end) {
   const Side left = args.left, right = args.right;
   for (int64_t slot = begin; slot < end; ++slot) {
-    PrefetchRow(left, slot, end);
-    PrefetchRow(right, slot, end);
+    PrefetchAhead(left, slot, end);
+    PrefetchAhead(right, slot, end);
     const int32_t a = left.Row(slot);
     const int32_t b = right.Row(slot);
     args.out[slot] = a >= 0 && b >= 0 ? Dot(left.At<Left>(a), right.At<Right>(b), left.width) : 0;
@@ -97,6 +114,14 @@ void Run(Pool& pool, const DotArgs& args) {
 }
 
 template <Isa>
+void Run(Pool& pool, const ShrinkArgs& args) {
+  WithType(args.from.dtype, [&](auto in) {
+    ParallelFor(pool, args.slots, args.from.RowBytes() + kCacheLine,
+                [&](int64_t begin, int64_t end) { FindShrinks<decltype(in)>(args, begin, end); });
+  });
+}
+
+template <Isa>
 void Run(Pool& pool, const DistinctArgs& args) {
   for (int64_t list = 0; list < args.lists; ++list) {
     const int32_t* ids = args.ids + list * args.length;
@@ -119,6 +144,7 @@ void Run(Pool& pool, const DistinctArgs& args) {
 
 template void Run<kIsa>(Pool&, const GatherArgs&);
 template void Run<kIsa>(Pool&, const DotArgs&);
+template void Run<kIsa>(Pool&, const ShrinkArgs&);
 template void Run<kIsa>(Pool&, const DistinctArgs&);
 
 }  // namespace jaxlp::cpu

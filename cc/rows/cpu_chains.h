@@ -91,10 +91,13 @@ class LongSum {
 // summed first, in parallel, which spreads a frequent id or a huge bag over all cores.
 class RangeSums {
  public:
-  explicit RangeSums(const rows::Runs& list)
+  // The terms are those of the list from `first_term` on. Only a range of at least
+  // `shortest_shared` uses prepared slices.
+  explicit RangeSums(const rows::Runs& list, int64_t first_term = 0, int64_t shortest_shared = 0)
       : width_(list.width),
         slice_length_(Max(list.SliceLength(), kShortestSlice)),
-        partials_(list.partials.data) {}
+        shortest_shared_(shortest_shared),
+        partials_(list.partials.data + first_term / slice_length_ * width_) {}
 
   int64_t SliceLength() const { return slice_length_; }
 
@@ -104,11 +107,11 @@ class RangeSums {
     SumInPieces(terms, begin, begin + slice_length_, /*prepared=*/false, Partial(slice));
   }
 
-  // Each whole slice in [begin, end) has to be prepared.
+  // If the range is shared, each whole slice in it has to be prepared.
   template <typename Terms>
   JAXLP_INLINE void Sum(const Terms& terms, int64_t begin, int64_t end, float* sums) const {
     if (end - begin <= kLongestChain) return SumChain(terms, begin, end, 0, width_, sums);
-    SumInPieces(terms, begin, end, /*prepared=*/true, sums);
+    SumInPieces(terms, begin, end, /*prepared=*/end - begin >= shortest_shared_, sums);
   }
 
  private:
@@ -137,7 +140,7 @@ class RangeSums {
     }
   }
 
-  int64_t width_, slice_length_;
+  int64_t width_, slice_length_, shortest_shared_;
   float* partials_;
 };
 

@@ -43,6 +43,47 @@ class AddSink final : public Sink {
   const int32_t* seeds_;
 };
 
+// Entries whose source is a slot, as the `Terms` of cpu_chains.h.
+class PickedTerms {
+ public:
+  using Element = float;
+
+  struct Picked : Term<float> {
+    const int32_t* picks;
+    int32_t place;
+
+    template <typename Count>
+    JAXLP_INLINE Vec Load(int64_t offset, Count count) const {
+      const Ints places = Ints(cpu::Load(reinterpret_cast<const float*>(picks) + offset, count));
+      return places == place ? Term<float>::Load(offset, count) : Vec{};
+    }
+  };
+
+  PickedTerms(const SpreadArgs& args, const Entry* entries) : args_(args), entries_(entries) {}
+
+  JAXLP_INLINE const float* Upcoming(int64_t i, int64_t column) const {
+    const Picked term = At(Min<int64_t>(i + kAhead, args_.slots.count - 1), column);
+    PrefetchSpan(term.picks, kMostVectors * sizeof(Vec));
+    return term.values;
+  }
+
+  JAXLP_INLINE Picked At(int64_t i, int64_t column) const {
+    const int32_t slot = entries_[i].source;
+    if (slot < 0) return {{kZeros<float>, 0}, kZeros<int32_t>, 0};
+    const Side& from = args_.slots.from;
+    const int64_t index = int64_t{from.Row(slot)} * from.width + column;
+    return {{from.At<float>(0) + index, entries_[i].weight},
+            args_.picks + index,
+            slot % args_.list_length};
+  }
+
+ private:
+  static constexpr int kAhead = 8;
+
+  const SpreadArgs& args_;
+  const Entry* entries_;
+};
+
 // The sort finds out by itself whether the slots ascend.
 void SumSlots(Pool& pool, const Slots& slots, const Sink& sink) {
   if (slots.to.rows * slots.to.RowBytes() == 0) return;
@@ -67,6 +108,16 @@ void Run(Pool& pool, const AddArgs& args) {
   SumSlots(pool, args.slots, AddSink(args));
 }
 
+template <Isa>
+void Run(Pool& pool, const SpreadArgs& args) {
+  const Slots& slots = args.slots;
+  if (slots.to.rows * slots.to.RowBytes() == 0) return;
+  const Entry* entries = SortEntries(pool, slots.sort, slots.count, slots.to.rows,
+                                     [args](int32_t slot) { return args.EntryAt(slot); });
+  SumTermsOfRuns(pool, slots.InOrder(entries), PickedTerms(args, entries), StoreSink(slots.to));
+}
+
+template void Run<kIsa>(Pool&, const SpreadArgs&);
 template void Run<kIsa>(Pool&, const SumArgs&);
 template void Run<kIsa>(Pool&, const AddArgs&);
 

@@ -4,6 +4,7 @@
 #include "cc/base/long_sum.h"
 #include "cc/cuda/kernels.h"
 #include "cc/rows/cuda_tile.h"
+#include "cc/rows/math.h"
 
 namespace jaxlp::cuda {
 namespace {
@@ -68,6 +69,27 @@ __global__ void __launch_bounds__(kThreads) DotRows(DotArgs args, int lanes_log2
   if (exists && team.lane == 0) args.out[slot] = total;
 }
 
+template <typename In, int N>
+__global__ void __launch_bounds__(kThreads) FindShrinks(ShrinkArgs args, int lanes_log2) {
+  const RowTeam team(lanes_log2);
+  const bool exists = team.index < static_cast<uint32_t>(args.slots);
+  const int32_t row = exists ? args.from.Row(team.index) : kPadding;
+  const uint32_t width = row >= 0 ? args.from.width : 0;
+  const double squares = team.Sum(SumOfSquares([&](float unit) {
+    float total = 0;
+    float recent = 0;
+#pragma unroll 2
+    for (uint32_t column = team.lane * N; column < width; column += team.lanes * N) {
+      const Floats<N> x = Pack<In, N>::Load(args.from.At<In>(row) + column).Widen();
+#pragma unroll
+      for (int i = 0; i < N; ++i) recent = fmaf(x[i] * unit, x[i] * unit, recent);
+      Carry(total, recent);
+    }
+    return total;
+  }));
+  if (exists && team.lane == 0) args.out[team.index] = ShrinkOf(squares, args.max_norm);
+}
+
 }  // namespace
 
 void Run(Queue& queue, const GatherArgs& args) {
@@ -86,6 +108,14 @@ void Run(Queue& queue, const DotArgs& args) {
     constexpr int N = decltype(n)::value;
     const TeamPlan plan = PlanTeams(args.slots, args.left.width / N, /*packs_per_lane=*/2);
     queue.Launch(DotRows<decltype(left), N>, plan.blocks, kThreads, args, plan.lanes_log2);
+  });
+}
+
+void Run(Queue& queue, const ShrinkArgs& args) {
+  WithTypeAndPackSize(args.from.dtype, args.from.width, [&](auto in, auto n) {
+    constexpr int N = decltype(n)::value;
+    const TeamPlan plan = PlanTeams(args.slots, args.from.width / N, /*packs_per_lane=*/4);
+    queue.Launch(FindShrinks<decltype(in), N>, plan.blocks, kThreads, args, plan.lanes_log2);
   });
 }
 

@@ -124,20 +124,26 @@ void SumRuns(Queue& queue, const rows::Runs& runs, const Source& source, const S
                slices, sink, merge_fill);
 }
 
-// Rounds the sums into a matrix.
+// Rounds the sums into a matrix, each times the scale of its row if there are any.
 template <int N>
 struct StoreSink {
   using Total = Sum<N>;
   static constexpr int kResidentBlocks = 4;
   rows::Side to;
+  const rows::Scale* scales;
 
-  __device__ void Write(int32_t row, uint32_t column, const Total& total) const {
+  __device__ void Write(int32_t row, uint32_t column, Total total) const {
+    if (scales) {
+      const rows::Scale scale = scales[row];
+#pragma unroll
+      for (int i = 0; i < N; ++i) total.values[i] = scale.Times(total.values[i]);
+    }
     StoreRounded(to.dtype, to.data, int64_t{row} * to.width + column, total.values);
   }
 };
 
 // `SumRuns` from the matrix `from` into a `StoreSink`, compiled once.
 void StoreSums(Queue& queue, const rows::Runs& runs, const rows::Side& from, const rows::Side& to,
-               FillShares shares = {});
+               const rows::Scale* scales, FillShares shares = {});
 
 }  // namespace jaxlp::cuda

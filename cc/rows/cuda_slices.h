@@ -105,8 +105,13 @@ struct Slices {
   }
 };
 
+// A source that loads more than a pack needs more registers.
 template <typename Source, typename Sink>
-static __global__ void __launch_bounds__(kThreads, Sink::kResidentBlocks)
+inline constexpr int kResidentBlocks =
+    Min(Sink::kResidentBlocks, sizeof(typename Source::Loaded) > kPackBytes ? 3 : 4);
+
+template <typename Source, typename Sink>
+static __global__ void __launch_bounds__(kThreads, (kResidentBlocks<Source, Sink>))
     SumSlices(Slices slices, Source source, Sink sink, ZeroFill fill) {
   using namespace rows;
   using Total = typename Sink::Total;

@@ -34,6 +34,33 @@ struct AddSink {
   }
 };
 
+template <int N>
+struct PickedSource {
+  static constexpr int kColumns = N;
+  Side from;
+  const int32_t* picks;
+  uint32_t list_length;
+
+  struct Loaded {
+    Pack<float, N> values, picks;
+    uint32_t place;
+
+    __device__ Floats<N> Widen() const {
+      Floats<N> picked = values.Widen();
+#pragma unroll
+      for (int i = 0; i < N; ++i) picked[i] = picks.words[i] == place ? picked[i] : 0;
+      return picked;
+    }
+  };
+
+  __device__ Loaded Load(Entry entry, uint32_t column) const {
+    const int64_t index = int64_t{from.Row(entry.source)} * from.width + column;
+    return {Pack<float, N>::Load(from.At<float>(0) + index),
+            Pack<float, N>::Load(reinterpret_cast<const float*>(picks + index)),
+            entry.source % list_length};
+  }
+};
+
 struct ListedEntries {
   const Entry* entries;
   int32_t count;
@@ -42,15 +69,17 @@ struct ListedEntries {
   __device__ Entry EntryAt(int32_t slot) const { return entries[slot]; }
 };
 
-__global__ void __launch_bounds__(kThreads) ListEntries(Slots slots) {
+template <typename List>
+__global__ void __launch_bounds__(kThreads) ListEntries(List list, uint32_t count, Entry* entries) {
   const uint32_t slot = blockIdx.x * kThreads + threadIdx.x;
-  if (slot < slots.count) slots.sort.entries[slot] = slots.EntryAt(slot);
+  if (slot < count) entries[slot] = list.EntryAt(slot);
 }
 
 Runs RunsOf(Queue& queue, const Slots& slots, FillShares& shares) {
   if (!slots.ascending)
     return slots.InOrder(SortEntries(queue, slots, slots.sort, slots.to.rows, shares));
-  queue.Launch(ListEntries, CeilDiv(slots.count, kThreads), kThreads, slots);
+  queue.Launch(ListEntries<Slots>, CeilDiv(slots.count, kThreads), kThreads, slots, slots.count,
+               slots.sort.entries);
   return slots.InOrder(slots.sort.entries);
 }
 
@@ -73,8 +102,8 @@ const Entry* SortListedEntries(Queue& queue, SortSpace space, int32_t count, int
 }
 
 void StoreSums(Queue& queue, const Runs& runs, const Side& from, const Side& to,
-               FillShares shares) {
-  SumFromMatrix<StoreSink>(queue, runs, from, shares, to);
+               const Scale* scales, FillShares shares) {
+  SumFromMatrix<StoreSink>(queue, runs, from, shares, to, scales);
 }
 
 void Run(Queue& queue, const SumArgs& args) {
@@ -93,7 +122,7 @@ void Run(Queue& queue, const SumArgs& args) {
     queue.Zero(to.data, bytes);
   }
   const Runs runs = RunsOf(queue, slots, shares);
-  StoreSums(queue, runs, slots.from, to, shares);
+  StoreSums(queue, runs, slots.from, to, /*scales=*/nullptr, shares);
 }
 
 void Run(Queue& queue, const AddArgs& args) {
@@ -101,6 +130,23 @@ void Run(Queue& queue, const AddArgs& args) {
   if (slots.to.rows * slots.to.RowBytes() == 0) return;
   FillShares none;
   SumFromMatrix<AddSink>(queue, RunsOf(queue, slots, none), slots.from, none, slots.to, args.seeds);
+}
+
+void Run(Queue& queue, const SpreadArgs& args) {
+  const Slots& slots = args.slots;
+  const Side& to = slots.to;
+  queue.Zero(to.data, to.rows * to.RowBytes());
+  if (to.rows * to.RowBytes() == 0) return;
+  queue.Launch(ListEntries<SpreadArgs>, CeilDiv(slots.count, kThreads), kThreads, args, slots.count,
+               slots.sort.entries);
+  const Runs runs = slots.InOrder(SortListedEntries(queue, slots.sort, slots.count, to.rows));
+  const auto spread = [&](auto n) {
+    constexpr int N = decltype(n)::value;
+    const PickedSource<N> source = {slots.from, args.picks,
+                                    static_cast<uint32_t>(args.list_length)};
+    SumRuns(queue, runs, source, StoreSink<N>{to, nullptr});
+  };
+  to.width % 4 == 0 ? spread(Count<4>{}) : spread(Count<1>{});
 }
 
 }  // namespace jaxlp::cuda

@@ -1,9 +1,28 @@
-// Stochastic rounding, shared by the back ends. See base/polynomial.h for `M`.
+// Norms and stochastic rounding, shared by the back ends. See base/polynomial.h for `M`.
 #pragma once
+
+#include <cmath>
 
 #include "cc/rows/args.h"
 
 namespace jaxlp::rows {
+
+// `squares(unit)` is the f32 sum of the squares of some values times `unit`. Where that leaves
+// f32's range, it is asked again in other units.
+template <typename Squares>
+JAXLP_INLINE double SumOfSquares(Squares squares) {
+  for (float unit = 1;;) {
+    const float sum = squares(unit);
+    if (unit == 1 && sum >= 0x1p-60f && sum <= 0x1p120f) return sum;
+    if (unit != 1) return sum * (unit > 1 ? 0x1p-180 : 0x1p160);
+    unit = sum < 1 ? 0x1p90f : 0x1p-80f;
+  }
+}
+
+JAXLP_INLINE Scale ShrinkOf(double squares, double max_norm) {
+  const bool too_long = squares > max_norm * max_norm && squares < kInfinity;
+  return too_long ? Scale::Of(max_norm / sqrt(squares)) : Scale{1, 1};
+}
 
 // A bijection in which each bit of the input reaches every bit of the result: MurmurHash3's last
 // step.

@@ -50,6 +50,29 @@ constexpr bool SortsBySamples(int64_t count, int64_t marks) {
   return count <= kLongestSampleSort && marks <= kMostMarksInSampleSort;
 }
 
+// A block checks a tile of a list's bags, and `ways` such blocks share out the slots of that tile.
+struct BagPlan {
+  uint32_t tiles, tile_length, ways;
+
+  constexpr int64_t Blocks(int64_t lists) const { return lists * tiles * ways; }
+};
+
+// Each block reads all the offsets before its tile, so there are few tiles. Both are estimates.
+inline constexpr int kMaxBagTiles = 256;
+inline constexpr int kSlotsPerBagBlock = 2 * cuda::kThreads;
+
+constexpr BagPlan PlanBags(int64_t bags, int64_t slots) {
+  const int64_t length = RoundUp(Max<int64_t>(CeilDiv(bags, kMaxBagTiles), 1), cuda::kThreads);
+  const int64_t tiles = Max<int64_t>(CeilDiv(bags, length), 1);
+  // A block that reads many offsets also takes more slots.
+  const int64_t slots_per_block = Max<int64_t>(kSlotsPerBagBlock, bags / 8);
+  const int64_t ways = Max<int64_t>(slots / (tiles * slots_per_block), 1);
+  return {static_cast<uint32_t>(tiles), static_cast<uint32_t>(length), static_cast<uint32_t>(ways)};
+}
+
+inline constexpr int kLanesPerDivisor = 8;
+inline constexpr int kDivisorsPerBlock = cuda::kThreads / kLanesPerDivisor;
+
 // The merge finds the ends of a run in two rounds, of one slice a thread.
 inline constexpr int kMaxSlices = cuda::kThreads * cuda::kThreads;
 // A thread merges a run of up to this many slices by itself. Blocks share out a longer one.

@@ -1,20 +1,51 @@
-"""Which slots each bag holds."""
+"""Which slots each bag holds, and sums over them that can be differentiated."""
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.types import Size, resharded, rows_at
-from jaxlp._rows.sums import SumRows
+from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.partitioning import ShardedOperation
+from jaxlp._core.signature import Result, Shard, Signature, token_axes
+from jaxlp._core.types import INT32, Arrays, Size, Types
+from jaxlp._rows import bag_kernels
+from jaxlp._rows.sums import Gather, SumRows
 from jaxlp._rows.types import Side, Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Locate(ShardedOperation):
+    """From `offsets` to `bags`: for each of a list's `slots`, the number of its bag.
+
+    A slot in no sound bag gets the complement of a neighbour's number, which is negative.
+    """
+
+    slots: Size
+
+    def signature(self, x: Types) -> Signature:
+        lists = token_axes(x["offsets"].ndim - 1)
+        return Signature(
+            {"offsets": (*lists, "offsets")},
+            {"bags": Result((*lists, "slots"), INT32)},
+            whole=("offsets", "slots"),
+            new_sizes={"slots": self.slots},
+        )
+
+    def run(self, shard: Shard, x: Arrays) -> Arrays:
+        return {"bags": bag_kernels.locate_slots(shard, x["offsets"], self.slots)}
+
+    def batch(self, batch: Batch) -> Mapped:
+        return Mapped(self(**batch.along(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class FixedBags:
     """The last axis of the slots runs through each bag."""
+
+    located = None
+    holds = True
 
     def pool(
         self, source: Source, dtype: np.dtype, weights: Array | None, rates: Array | None = None
@@ -29,49 +60,32 @@ class FixedBags:
         """Each bag's sum, as a row of one."""
         return weights.sum(-1, keepdims=True)
 
-    def spread_max(self, rows: Array, lowest: float) -> Array:
-        """For each slot's row, the maximum over its bag."""
-        return rows.max(-2, keepdims=True, initial=lowest)
+    def spread(self, totals: Array) -> Array:
+        """Each bag's row of one, for its slots."""
+        return totals
 
 
 @dataclasses.dataclass(frozen=True)
 class RaggedBags:
-    """Bags cut from one list of slots.
+    """Each list of slots is cut into `count` bags. `located` is what `Locate` gives."""
 
-    Attributes:
-      sound: for each bag, whether its offsets are.
-      of_slot: the bag of each slot. A slot in none has a neighbour's, to keep them in order.
-      holds: whether each slot is in a sound bag.
-    """
+    located: Array
+    count: Size
 
-    sound: Array
-    of_slot: Array
-    holds: Array
-
-    @classmethod
-    def from_offsets(cls, offsets: Array, slots: Size) -> "RaggedBags":
-        offsets = resharded(offsets)
-        in_range = (offsets >= 0) & (offsets <= slots)
-        reached = jax.lax.cummax(jnp.where(in_range, offsets, 0))
-        in_order = in_range & (offsets == reached)
-        sound = in_order[:-1] & in_order[1:]
-        # Each offset moves the slots from it onward to the next bag. The lowest bit says whether
-        # that bag is sound, so one running sum finds both.
-        sound_bits = jnp.pad(sound, (0, 1)).astype(jnp.uint32)
-        states = 2 * jnp.arange(offsets.size, dtype=jnp.uint32) + sound_bits
-        steps = states - jnp.pad(states[:-1], (1, 0))
-        state = jnp.cumsum(jnp.zeros(slots + 1, jnp.uint32).at[reached].add(steps)[:-1])
-        of_slot = jnp.minimum((state >> 1).astype(jnp.int32), sound.size - 1)
-        return cls(sound, of_slot, holds=state & 1 == 1)
+    @property
+    def holds(self) -> Array:
+        """Whether each slot is in a sound bag."""
+        return self.located >= 0
 
     def pool(
         self, source: Source, dtype: np.dtype, weights: Array | None, rates: Array | None = None
     ) -> Array:
-        pool = SumRows(source.side, Side(ascending=True), 0, rows=self.sound.size, dtype=dtype)
+        """A slot that no bag holds has to add nothing."""
+        pool = SumRows(source.side, Side(ascending=True), self.located.ndim - 1, self.count, dtype)
         found = pool(
             source=source.matrices,
             source_ids=source.ids,
-            sink_ids=self.of_slot,
+            sink_ids=jnp.where(self.holds, self.located, ~self.located),
             weights=weights,
             rates=rates,
         )
@@ -80,8 +94,12 @@ class RaggedBags:
     def total(self, weights: Array) -> Array:
         return self.pool(Source(jnp.ones(1, weights.dtype), None), weights.dtype, weights)
 
-    def spread_max(self, rows: Array, lowest: float) -> Array:
-        bags = self.of_slot + 1  # Where there are no bags, `of_slot` is -1.
-        tops = jnp.full((self.sound.size + 1, rows.shape[-1]), lowest, rows.dtype)
-        tops = tops.at[bags].max(resharded(rows), indices_are_sorted=True)
-        return rows_at(tops, bags)
+    def spread(self, totals: Array) -> Array:
+        gather = Gather(Side(), totals.dtype, linear=True)
+        return gather(table=totals, ids=self.located)["rows"][..., 0]
+
+
+def bags_of(ids: Array, offsets: Array | None) -> FixedBags | RaggedBags:
+    if offsets is None:
+        return FixedBags()
+    return RaggedBags(Locate(ids.shape[-1])(offsets=offsets)["bags"], offsets.shape[-1] - 1)

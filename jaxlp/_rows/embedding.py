@@ -1,12 +1,17 @@
 """The embedding lookup."""
 
+import functools
 from collections.abc import Hashable
 
+import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._rows.lookup import Lookup, check_lookup
+from jaxlp._rows.pool import Pool
+from jaxlp._rows.slots import own_ids
+from jaxlp._rows.types import PADDING, Side
 
 
 def embedding(
@@ -55,4 +60,24 @@ def embedding(
 
 @compiled("lookup")
 def _embed(table: Array, ids: Array, lookup: Lookup) -> Array:
-    return lookup.rows(table, lookup.agreed(ids), lookup.dtype)
+    ids = lookup.agreed(ids)
+    if lookup.max_norm is None:
+        return lookup.rows(table, ids, lookup.dtype)
+    return _limited_rows(lookup, table, ids)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _limited_rows(lookup: Lookup, table: Array, ids: Array) -> Array:
+    """As bags of one, which hold no f32 copy of the rows."""
+    own = own_ids(lookup.vocabulary, ids, lookup.padding_id, read_padding=True)
+    pool = Pool("sum", Side(PADDING), lookup.dtype, lookup.max_norm)
+    return lookup.vocabulary.sum(pool(table=table, ids=own[..., None])["pooled"])
+
+
+@_limited_rows.defjvp
+def _limited_rows_jvp(
+    lookup: Lookup, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    table, ids = primals
+    d_table, _ = tangents
+    return jax.jvp(lambda table: lookup.rows(table, ids, lookup.dtype), (table,), (d_table,))

@@ -1,20 +1,20 @@
 """Pooled lookups."""
 
-import dataclasses
 from collections.abc import Hashable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.arithmetic import mean_of, positions
 from jaxlp._core.types import resharded, spec_of, sum_dtype
-from jaxlp._rows.bags import FixedBags, RaggedBags
+from jaxlp._rows.bags import bags_of
 from jaxlp._rows.lookup import Lookup, check_lookup
-from jaxlp._rows.types import BAD_ID, PADDING, Side, Source
+from jaxlp._rows.picks import merge_maxima
+from jaxlp._rows.pool import Pool
+from jaxlp._rows.slots import shared_out
+from jaxlp._rows.types import BAD_ID, Side
 
 
 def embedding_bag(
@@ -32,26 +32,27 @@ def embedding_bag(
 ) -> Array:
     """Pools bags of a table's rows in f32, and rounds once.
 
-    Only `"max"` and `max_norm` hold all the gathered rows in memory.
+    Only the derivatives of `max_norm` hold all the gathered rows in memory.
 
     Args:
       table: `[V, D]` floats.
-      ids: `[..., L]` integers, pooled over the last axis, or `[n]` with `offsets`. An id outside
-        `[0, V)` makes its bag NaN, and gets no gradient.
-      offsets: `[B + 1]` integers. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`. If its offsets
-        decrease, leave `[0, n]` or start before an earlier one, it is NaN and passes no gradient.
-      mode: `"sum"`, `"mean"` or `"max"`. An empty bag is zeros. A tie for the maximum goes to the
-        first entry.
+      ids: `[..., L]` integers, pooled over the last axis, or `[..., n]` with `offsets`. An id
+        outside `[0, V)` makes its bag NaN, and gets no gradient.
+      offsets: `[..., B + 1]` integers, with the leading axes of `ids`. In each list, bag `b` is
+        `ids[offsets[b]:offsets[b + 1]]`. If its offsets decrease, leave `[0, n]` or start before an
+        earlier one, it is NaN and passes no gradient.
+      mode: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`. An empty bag is zeros. A tie for the maximum
+        goes to the first entry.
       weights: differentiable factors shaped like `ids`; not for `"max"`. The mean divides by their
-        sum, and is zeros if that is 0.
+        sum, and `"sqrtn"` by the root of the sum of their squares. A divisor of 0 gives zeros.
       dtype: the result's type, by default the table's.
-      padding_idx: an id that is left out of the pool and of the mean's count.
+      padding_idx: an id that is left out of the pool and of its divisor.
       max_norm: as in `embedding`.
       scale_grad_by_freq: as in `embedding`.
       vocab_axis_name: as in `embedding`.
 
     Returns:
-      `[..., D]` or `[B, D]` values of `dtype`.
+      `[..., D]` or `[..., B, D]` values of `dtype`.
 
     Example:
       >>> table = jnp.array([[1.0], [2.0], [4.0]])
@@ -75,19 +76,23 @@ def check_bags(
     ids: Array, offsets: Data | None, weights: Data | None, mode: str
 ) -> tuple[Array | None, Array | None]:
     """Returns the offsets and the weights."""
-    arguments.choice("mode", mode, "sum", "mean", "max")
-    if offsets is None and ids.ndim == 0:
+    arguments.choice("mode", mode, "sum", "mean", "sqrtn", "max")
+    if ids.ndim == 0:
         raise ValueError("ids must have shape [..., L]; got a scalar")
     if offsets is not None:
         offsets, _ = arguments.indices("offsets", offsets)
-        if ids.ndim != 1:
-            raise ValueError(f"ids must have shape [n] when there are offsets; got {ids.shape}")
-        if offsets.ndim != 1 or offsets.size == 0:
-            raise ValueError(f"offsets must have shape [B + 1]; got {offsets.shape}")
+        if offsets.ndim == 0 or offsets.shape[-1] == 0:
+            raise ValueError(f"offsets must have shape [..., B + 1]; got {offsets.shape}")
+        if offsets.shape[:-1] != ids.shape[:-1]:
+            raise ValueError(
+                f"offsets must have the leading axes of ids, {ids.shape[:-1]}; got {offsets.shape}"
+            )
+        arguments.check_count("ids", ids.size + offsets.size, "elements together with offsets")
+        offsets = resharded(offsets, (*spec_of(ids)[:-1], None))
     if weights is None:
         return offsets, None
     if mode == "max":
-        raise ValueError("weights need mode 'sum' or 'mean'; got 'max'")
+        raise ValueError("weights need mode 'sum', 'mean' or 'sqrtn'; got 'max'")
     weights = arguments.real_array("weights", weights)
     if weights.shape != ids.shape:
         raise ValueError(f"weights must have the ids' shape {ids.shape}; got {weights.shape}")
@@ -106,42 +111,22 @@ def _pool(
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)
     ids = lookup.agreed(ids)
-    kept = lookup.is_kept(ids)
-    if weights is not None:
-        weights = vocabulary.agreed(weights.astype(wide), jnp.nan)
-    bags: FixedBags | RaggedBags = FixedBags()
-    if offsets is not None:
-        bags = RaggedBags.from_offsets(vocabulary.agreed(offsets, -1), ids.size)
-        kept &= bags.holds
-        ids = jnp.where(kept, jnp.where(ids < 0, BAD_ID, ids), PADDING)
-        lookup = dataclasses.replace(lookup, padding_id=PADDING)
+    x = {
+        "table": table,
+        "offsets": None if offsets is None else vocabulary.agreed(offsets, -1),
+        "weights": None if weights is None else vocabulary.agreed(weights.astype(wide), jnp.nan),
+    }
+    if lookup.scale_grad_by_freq:
+        held = jnp.where(bags_of(ids, x["offsets"]).holds, ids, BAD_ID)
+        x["rates"] = lookup.inverse_counts(held, wide)
 
-    dtype = wide if mode == "mean" or vocabulary.axes else lookup.dtype
-    if mode == "max" or lookup.max_norm is not None:
-        rows = jnp.where(kept[..., None], lookup.rows(table, ids, wide), 0)
-        if mode == "max":
-            rows = jnp.where(_is_first_max(bags, jax.lax.stop_gradient(rows), kept), rows, 0)
-        # Each slot now has a matrix of one row.
-        only_row = jnp.where(kept, jnp.where(vocabulary.contains(ids), 0, BAD_ID), PADDING)
-        source = Source(rows[..., None, :], only_row.astype(jnp.int32), Side(PADDING))
-        pooled = bags.pool(source, dtype, weights)
+    side = Side(lookup.padding_id)
+    if not vocabulary.axes:
+        return Pool(mode, side, lookup.dtype, lookup.max_norm)(ids=ids, **x)["pooled"]
+    ids, side = shared_out(vocabulary, ids, side)
+    part = Pool(mode, side, wide, lookup.max_norm)(ids=ids, **x)
+    if mode == "max":
+        pooled, _ = merge_maxima(vocabulary.axes, part["pooled"], part["picks"])
     else:
-        rates = lookup.inverse_counts(ids, wide) if lookup.scale_grad_by_freq else None
-        pooled = vocabulary.sum(bags.pool(Source(table, *lookup.own(ids)), dtype, weights, rates))
-
-    if mode == "mean":
-        counted = kept.astype(wide) if weights is None else jnp.where(kept, weights, 0)
-        pooled = mean_of(pooled, bags.total(counted))
-    if isinstance(bags, RaggedBags):
-        pooled = jnp.where(bags.sound[:, None], pooled, jnp.nan)
+        pooled = vocabulary.sum(part["pooled"])
     return pooled.astype(lookup.dtype)
-
-
-def _is_first_max(bags: FixedBags | RaggedBags, rows: Array, kept: Array) -> Array:
-    """A NaN counts as the largest."""
-    kept = kept[..., None]
-    top = bags.spread_max(jnp.where(kept, rows, -jnp.inf), -jnp.inf)
-    on_top = kept & ((rows == top) | jnp.isnan(rows))
-    earliness = -positions(rows.shape, -2)
-    never = jnp.iinfo(jnp.int32).min
-    return on_top & (earliness == bags.spread_max(jnp.where(on_top, earliness, never), never))

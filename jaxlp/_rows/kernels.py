@@ -9,7 +9,7 @@ from jax.core import max_dim, min_dim
 
 from jaxlp._core import backends
 from jaxlp._core.kernel import Buffer, Kernel, call
-from jaxlp._core.types import F32, INT32, Size
+from jaxlp._core.types import F32, INT32, Size, is_symbolic
 from jaxlp._rows import plain
 from jaxlp._rows.types import Side, Sink, Source
 
@@ -18,10 +18,15 @@ from jaxlp._rows.types import Side, Sink, Source
 _MIN_SLICE_LENGTH = 32
 _MAX_SLICES = 16384
 _MAX_SLICE_COLUMNS = 2**20
+_PACK_BYTES = 16
+
+
+def special_id(value: int | None) -> np.int64:
+    return np.int64(2**32 if value is None else value)
 
 
 def _padding_id(side: Side) -> np.int64:
-    return np.int64(2**32 if side.padding_id is None else side.padding_id)
+    return special_id(side.padding_id)
 
 
 def _flat(per_slot: Array | None) -> Array | None:
@@ -35,10 +40,11 @@ def sort_scratch(slots: Size) -> dict[str, Buffer]:
     }
 
 
-def slice_scratch(slots: Size, width: Size) -> dict[str, Buffer]:
+def slice_scratch(slots: Size, width: Size, words: int = 1) -> dict[str, Buffer]:
+    """`words` is how many a column takes."""
     most_slices = min_dim(_MAX_SLICES, _MAX_SLICE_COLUMNS // max_dim(width, 1))
     slices = max_dim(min_dim(slots // _MIN_SLICE_LENGTH, most_slices), 1)
-    return {"partials": Buffer((2 * slices, width), F32)}
+    return {"partials": Buffer((2 * words * slices, width), F32)}
 
 
 def _gather(table: Array, ids: Array, side: Side, dtype: np.dtype, linear: bool) -> Array:
@@ -51,7 +57,7 @@ def _gather(table: Array, ids: Array, side: Side, dtype: np.dtype, linear: bool)
     return found["rows"]
 
 
-def _sum_or_add(
+def call_sum(
     target: str,
     source: Source,
     sink: Sink,
@@ -74,20 +80,23 @@ def _sum_or_add(
             "ascending": sink.ids is None or sink.side.ascending,
             "linear": linear,
         },
-        in_place={"table": "to"} if more_operands else None,
+        in_place={"table": "to"} if "table" in more_operands else None,
     )
     return found["to"]
 
 
 def _sum_rows(source: Source, sink: Sink, weights: Array | None, linear: bool) -> Array:
-    touched = Buffer((math.prod(sink.shape[:-1]),), np.uint8)
-    return _sum_or_add(sum_rows.target, source, sink, weights, linear, {}, {"touched": touched})
+    # CUDA zeroes the untouched rows while it sums the others, if rows are whole packs.
+    row_bytes = sink.shape[-1] * sink.dtype.itemsize
+    is_aligned = is_symbolic(row_bytes) or row_bytes % _PACK_BYTES == 0
+    touched = Buffer((math.prod(sink.shape[:-1]) if is_aligned else 0,), np.uint8)
+    return call_sum(sum_rows.target, source, sink, weights, linear, {}, {"touched": touched})
 
 
 def _add_rows(table: Array, ids: Array, updates: Array, seeds: Array | None) -> Array:
     sink = Sink(table.shape, table.dtype, ids)
     operands = {"table": table, "seeds": seeds}
-    return _sum_or_add(add_rows.target, Source(updates, None), sink, None, True, operands, {})
+    return call_sum(add_rows.target, Source(updates, None), sink, None, True, operands, {})
 
 
 def _set_rows(table: Array, ids: Array, values: Array) -> Array:

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
-from jaxlp._core.arithmetic import magnitude
 from jaxlp._core.split import Split
 from jaxlp._core.types import sum_dtype
+from jaxlp._rows.scaling import limit_norm, scale_tangent
 from jaxlp._rows.slots import own_ids
 from jaxlp._rows.sums import Gather, SumRows
 from jaxlp._rows.types import PADDING, Side
@@ -85,24 +85,3 @@ def check_lookup(
         vocabulary=arguments.vocabulary(vocab_axis_name, table.shape[0]),
     )
     return table, ids, lookup
-
-
-@jax.custom_jvp
-def scale_tangent(rows: Array, factors: Array) -> Array:
-    return rows
-
-
-scale_tangent.defjvps(lambda tangent, _result, _rows, factors: tangent * factors, None)
-
-
-def limit_norm(rows: Array, max_norm: float) -> Array:
-    """Rows that are not finite stay as they are."""
-    largest = abs(jax.lax.stop_gradient(rows)).max(-1, keepdims=True, initial=0)
-    finite = jnp.isfinite(largest)
-    # In these units, the squares neither overflow nor vanish.
-    unit = magnitude(largest)
-    scaled = jnp.where(finite, rows, 0) / unit
-    squares = (scaled * scaled).sum(-1, keepdims=True)
-    too_long = jnp.sqrt(jax.lax.stop_gradient(squares)) > max_norm / unit
-    direction = scaled * jax.lax.rsqrt(jnp.where(too_long, squares, 1))
-    return jnp.where(too_long, direction * max_norm, rows)

@@ -15,15 +15,15 @@ from jaxlp._rows.rounding import rounded
 from jaxlp._rows.types import Side, Sink, Source
 
 
-def _stack_index(slots: Array, stack_ndim: int) -> list[Array]:
+def stack_index(slots: Array, stack_ndim: int) -> list[Array]:
     return [positions(slots.shape, axis) + jnp.zeros_like(slots) for axis in range(stack_ndim)]
 
 
-def _is_padding(ids: Array, side: Side) -> Array:
+def is_padding(ids: Array, side: Side) -> Array:
     return jnp.zeros_like(ids, bool) if side.padding_id is None else ids == side.padding_id
 
 
-def _read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array, Array]:
+def read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array, Array]:
     """The row of each slot, of which there are `ndim` axes, and whether it names one.
 
     Padding reads zeros, and any other id outside the matrices reads `bad`.
@@ -32,12 +32,12 @@ def _read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array
     if ids is None:
         rows = jnp.expand_dims(matrices, range(matrices.ndim - 1, ndim))
         return rows.astype(dtype), jnp.ones((1,) * (ndim + 1), bool)
-    padding = _is_padding(ids, side)[..., None]
+    padding = is_padding(ids, side)[..., None]
     named = ((ids >= 0) & (ids < matrices.shape[-2]))[..., None] & ~padding
     if 0 in matrices.shape[:-1]:  # JAX refuses to index an empty axis, even for no slots.
         sizes = matrices.shape[:-1]
         matrices = jnp.pad(matrices, [(0, int(size == 0)) for size in sizes] + [(0, 0)])
-    rows = rows_at(matrices, *_stack_index(ids, matrices.ndim - 2), ids).astype(dtype)
+    rows = rows_at(matrices, *stack_index(ids, matrices.ndim - 2), ids).astype(dtype)
     return jnp.where(named, rows, jnp.where(padding, 0, jnp.array(bad, dtype))), named
 
 
@@ -45,9 +45,9 @@ def gather(table: Array, ids: Array, side: Side, dtype: np.dtype, linear: bool) 
     """With `linear`, padding and bad ids give zeros: that is the lookup's derivative."""
     if not linear and side.padding_id is not None:  # Padding inside the table reads its row.
         stored = (ids == side.padding_id) & (ids >= 0) & (ids < table.shape[-2])
-        ids = jnp.where(_is_padding(ids, side) & ~stored, -1, jnp.where(ids < 0, -2, ids))
+        ids = jnp.where(is_padding(ids, side) & ~stored, -1, jnp.where(ids < 0, -2, ids))
         side = Side(padding_id=-1)
-    rows, _ = _read(Source(table, ids, side), ids.ndim, dtype, bad=0 if linear else np.nan)
+    rows, _ = read(Source(table, ids, side), ids.ndim, dtype, bad=0 if linear else np.nan)
     return rows
 
 
@@ -55,12 +55,12 @@ def sum_rows(source: Source, sink: Sink, weights: Array | None, linear: bool) ->
     """With `linear`, a bad id in the source adds zeros. Otherwise it adds NaNs."""
     slots = next(x for x in (source.ids, sink.ids, weights) if x is not None)
     wide = sum_dtype(source.matrices.dtype, sink.dtype)
-    terms, named = _read(source, slots.ndim, wide, bad=0 if linear else np.nan)
+    terms, named = read(source, slots.ndim, wide, bad=0 if linear else np.nan)
     factors = jnp.ones_like(slots, wide) if weights is None else weights.astype(wide)
     terms *= jnp.where(named, factors[..., None], 1)
     if sink.ids is None:
         return terms.sum(range(len(sink.shape) - 1, slots.ndim)).astype(sink.dtype)
-    ids = jnp.where(_is_padding(sink.ids, sink.side), -1, sink.ids)
+    ids = jnp.where(is_padding(sink.ids, sink.side), -1, sink.ids)
     return scatter_sum(terms, ids, sink.shape).astype(sink.dtype)
 
 
@@ -74,7 +74,7 @@ def scatter_sum(terms: Array, ids: Array, shape: Shape) -> Array:
     # Where there are many terms a row, they take turns among copies of it.
     copies = max_dim(math.prod(ids.shape[len(stack) :]) // (8 * rows), 1)
     turn = (positions(ids.shape, -1) + jnp.zeros_like(ids)) % copies if ids.ndim else ids * 0
-    index = (*_stack_index(ids, len(stack)), turn, jnp.where(named, ids, 0))
+    index = (*stack_index(ids, len(stack)), turn, jnp.where(named, ids, 0))
     sharding = out_sharding(spec_of(terms)[: len(stack)], terms)
     zeros = jnp.zeros((*stack, copies, rows, width), terms.dtype)
     sums = zeros.at[index].add(jnp.where(named[..., None], terms, 0), out_sharding=sharding)
@@ -84,8 +84,8 @@ def scatter_sum(terms: Array, ids: Array, shape: Shape) -> Array:
 def dot_rows(left: Source, right: Source) -> Array:
     ndim = next(ids.ndim for ids in (left.ids, right.ids) if ids is not None)
     wide = sum_dtype(left.matrices.dtype, right.matrices.dtype)
-    left_rows, left_named = _read(left, ndim, wide, bad=0)
-    right_rows, right_named = _read(right, ndim, wide, bad=0)
+    left_rows, left_named = read(left, ndim, wide, bad=0)
+    right_rows, right_named = read(right, ndim, wide, bad=0)
     return jnp.where(left_named & right_named, left_rows * right_rows, 0).sum(-1)
 
 

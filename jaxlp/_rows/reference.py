@@ -9,11 +9,13 @@ from jax import Array
 
 from jaxlp import _rows
 from jaxlp._core.arguments import Data, compiled, specifies
-from jaxlp._core.arithmetic import mean_of, positions
+from jaxlp._core.arithmetic import positions
 from jaxlp._core.types import Size, resharded, rows_at, spec_of, sum_dtype
 from jaxlp._rows import plain
 from jaxlp._rows.embedding_bag import check_bags
-from jaxlp._rows.lookup import Lookup, check_lookup, limit_norm, scale_tangent
+from jaxlp._rows.lookup import Lookup, check_lookup
+from jaxlp._rows.plain_bags import find_bags
+from jaxlp._rows.scaling import divided, in_own_units, limit_norm, scale_tangent
 from jaxlp._rows.sparse import check_size, resized
 from jaxlp._rows.writes import check_update, check_values, listed
 
@@ -107,14 +109,19 @@ def _embedding_bag(
 ) -> Array:
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)
-    shape = ids.shape[:-1] if offsets is None else (offsets.size - 1,)
+    *lists, length = ids.shape
+    shape = lists if offsets is None else [*lists, offsets.shape[-1] - 1]
     spec = spec_of(ids)[:-1]
     if offsets is None:
-        offsets = jnp.arange(math.prod(shape) + 1) * ids.shape[-1]
+        offsets = jnp.broadcast_to(jnp.arange(2) * length, (*lists, 2))
+    offsets = resharded(offsets).reshape(math.prod(lists), offsets.shape[-1])
+    sound, bag_of = find_bags(vocabulary.agreed(offsets, -1), length)
+    # From here on, the bags and the slots of all lists follow each other.
+    bag_of = jnp.where(bag_of >= 0, bag_of + positions(bag_of.shape, 0) * sound.shape[1], -1)
+    sound, bag_of = sound.ravel(), bag_of.ravel()
     ids = lookup.agreed(resharded(ids).ravel())
     weights = jnp.ones(ids.size, wide) if weights is None else resharded(weights).ravel()
     weights = vocabulary.agreed(weights.astype(wide), jnp.nan)
-    sound, bag_of = _bags(vocabulary.agreed(resharded(offsets), -1), ids.size)
     bag_of = jnp.where(lookup.is_kept(ids), bag_of, -1)
     kept = bag_of >= 0
 
@@ -124,24 +131,14 @@ def _embedding_bag(
     bad = (kept & ~vocabulary.contains(ids))[:, None]
     rows = jnp.where(kept[:, None], _rows_of(table, ids, kept, lookup), 0)
     weights = jnp.where(kept, weights, 0)[:, None]
+    if mode == "sqrtn":
+        weights = in_own_units(weights, total, lambda units: _take(units, bag_of))
     if mode == "max":
         rows = jnp.where(_is_first_max(jnp.where(bad, jnp.nan, rows), bag_of, sound.size), rows, 0)
     pooled = total(jnp.where(bad, jnp.nan, weights * rows))
-    if mode == "mean":
-        pooled = mean_of(pooled, total(weights))
+    pooled = divided(mode, pooled, weights, total)
     pooled = jnp.where(sound[:, None], pooled, jnp.nan).astype(lookup.dtype)
     return resharded(pooled.reshape(*shape, table.shape[1]), spec)
-
-
-def _bags(offsets: Array, slots: Size) -> tuple[Array, Array]:
-    """Whether each bag's offsets are sound, and the sound bag of each slot or else -1."""
-    in_range = (offsets >= 0) & (offsets <= slots)
-    furthest = jax.lax.cummax(jnp.where(in_range, offsets, 0))
-    in_order = in_range & (offsets == furthest)
-    sound = in_order[:-1] & in_order[1:]
-    starts = jnp.zeros(slots + 1, jnp.int32).at[furthest].add(1)
-    passed = jnp.cumsum(starts)[:-1]  # How many offsets lie at or before each slot.
-    return sound, jnp.where(jnp.pad(sound, 1)[passed], passed - 1, -1)
 
 
 def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:

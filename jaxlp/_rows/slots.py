@@ -11,7 +11,8 @@ from jaxlp._core.batch import Batch
 from jaxlp._core.signature import Axes, Shard, token_axes
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, Shape
-from jaxlp._rows.types import BAD_ID, PADDING, Side
+from jaxlp._rows.plain import is_padding
+from jaxlp._rows.types import BAD_ID, ELSEWHERE, PADDING, Side
 
 
 def slot_axes(shape: Shape) -> Axes:
@@ -33,6 +34,15 @@ def own_ids(rows: Split, ids: Array, padding_id: int | None, read_padding: bool 
     if padding_id is None:
         return local
     return jnp.where((ids == padding_id) & ~(valid & read_padding), PADDING, local)
+
+
+def shared_out(
+    rows: Split, ids: Array, side: Side, is_own: Array | bool = True
+) -> tuple[Array, Side]:
+    """A bag's ids into this device's rows. Slots that other devices pool become ELSEWHERE."""
+    local = rows.local(ids, elsewhere=jnp.where(rows.contains(ids), ELSEWHERE, BAD_ID))
+    local = jnp.where(is_own & ~is_padding(ids, Side(side.elsewhere_id)), local, ELSEWHERE)
+    return jnp.where(is_padding(ids, side), PADDING, local), Side(PADDING, elsewhere_id=ELSEWHERE)
 
 
 def on_shard(

@@ -19,7 +19,7 @@ from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, token_axes
 from jaxlp._core.types import Arrays, Size, Spec, Types, omit, pick, sum_dtype
-from jaxlp._rows import kernels
+from jaxlp._rows import bag_kernels, kernels
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
 from jaxlp._rows.types import Side, Sink, Source
 
@@ -100,7 +100,9 @@ class SumRows(ShardedOperation):
         shape = shard.shape((*slots[: self.stack_ndim], *rows, "width"))
         source = on_shard(shard, "source_rows", x.get("source_ids"), self.source_side)
         sink = on_shard(shard, "sink_rows", x.get("sink_ids"), self.sink_side)
-        sums = kernels.sum_rows(
+        is_fixed = self.rows is None and x["source"].ndim - 2 <= self.stack_ndim
+        kernel = bag_kernels.sum_fixed_bags if is_fixed else kernels.sum_rows
+        sums = kernel(
             shard,
             Source(x["source"], *source),
             Sink(shape, dtype, *sink),

@@ -19,9 +19,19 @@ WIDE_LOADS = {
     "SumSlices": 4,
     "MergeSlices": 1,
     "DotRows": 2,
+    "FindShrinks": 1,
 }
 NARROW = r"Li1E|F16ELi4E"
-OTHERS = ("MergeSplits", "CountDigits", "PlaceEntries", "SortBySamples", "ListEntries")
+OTHERS = (
+    "MergeSplits",
+    "CountDigits",
+    "PlaceEntries",
+    "SortBySamples",
+    "ListEntries",
+    "ListBags",
+    "ScaleBags",
+    "LocateSlots",
+)
 
 
 def tool(name):

@@ -84,7 +84,7 @@ class ArgumentsTest(support.TestCase):
         for message, arguments in (
             ("^weights .*'max'", {"ids": [0], "weights": [1.0], "mode": "max"}),
             ("^ids .*scalar", {"ids": 0}),
-            (r"^ids .*\[n\]", {"ids": [[0]], "offsets": [0, 1]}),
+            ("^offsets must have the leading axes", {"ids": [[0]], "offsets": [0, 1]}),
         ):
             self.assertRaisesRegex(ValueError, message, jaxlp.embedding_bag, MATRIX, **arguments)
 
@@ -166,7 +166,7 @@ class ArgumentsTest(support.TestCase):
         with jax.enable_x64():
             lowered = jax.jit(jax.value_and_grad(loss)).lower(table)
             value, gradient = lowered.compile()(table)
-        on_floats = support.kernels_in(lowered.as_text()) - {"distinct"}
+        on_floats = support.kernels_in(lowered.as_text()) - {"distinct", "locate_slots"}
         self.assertEqual(bool(on_floats), dtype == F32)
         exact = oracle.LinearCrossEntropy(oracle.f64(table)[ids].mean(1), table, 0, ids[:, 0])
         d_hidden, d_head, _ = exact.gradients()

@@ -104,9 +104,9 @@ def _bags(ragged, mode):
         exact,
         draw,
         ("table",) if mode == "max" else ("table", "weights"),
-        {"sum_rows", "gather"} if mode == "max" else {"sum_rows"},
+        {"max_rows" if mode == "max" else "pool_rows"},
         {"table": "v, d", "ids": slots, "weights": slots, "offsets": "b + 1"},
-        "weights of a mean" if mode == "mean" else None,
+        "weights of a mean" if mode in ("mean", "sqrtn") else None,
     )
 
 

@@ -14,6 +14,7 @@ def model(table, ids):
     """Between them, this function's derivatives call every kernel."""
     _, values, local_ids = jaxlp.take_rows(table, ids)
     hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
+    hidden += jaxlp.embedding_bag(table, ids.ravel(), np.arange(7), mode="max", max_norm=1)
     table = jaxlp.add_rows(table, ids[:, 0], hidden, key=jax.random.key(0))
     table = jaxlp.set_rows(table, ids[:, 1], hidden)
     linear = jaxlp.linear_cross_entropy(
@@ -71,7 +72,8 @@ class HandlersTest(support.TestCase):
             broken += [(operands, results, aliases, {})] if attributes else []
             broken += [([(operands[0][0], np.int8), *operands[1:]], results, None, attributes)]
             for i, (shape, dtype) in enumerate(results):
-                if np.prod(shape) > 1:
+                # That kernel's result is what tells it the length of the lists.
+                if np.prod(shape) > 1 and kernel != "jaxlp_locate_slots":
                     shorter = [
                         *results[:i],
                         ((*shape[:-1], shape[-1] - 1), dtype),

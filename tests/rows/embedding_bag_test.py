@@ -12,21 +12,41 @@ import jaxlp
 from tests import oracle, support
 from tests.support import BF16, DTYPES, F32
 
-APIS, MODES, NAN = (jaxlp, jaxlp.reference), ("sum", "mean", "max"), np.nan
+APIS, MODES, NAN = (jaxlp, jaxlp.reference), ("sum", "mean", "max", "sqrtn"), np.nan
 TABLE = np.array([[1], [2], [4]], F32)
 
 
 def bounds_of(ids, offsets):
     if offsets is None:
         offsets = np.arange(np.prod(ids.shape[:-1], dtype=int) + 1) * ids.shape[-1]
-    return list(itertools.pairwise(offsets))
+    lists = np.reshape(offsets, (-1, np.shape(offsets)[-1]))
+    return [p for i, row in enumerate(lists) for p in itertools.pairwise(row + i * ids.shape[-1])]
+
+
+def kernels_of(ragged, weighted, mode="sum", max_norm=None, scale_grad_by_freq=False, **_):
+    """Of the value, the tangent and the gradients."""
+    needs = {
+        "max_rows": mode == "max",
+        "spread_picks": mode == "max",
+        "pool_rows": mode != "max",
+        "sum_rows": mode != "max" or max_norm or scale_grad_by_freq,
+        "dot_rows": weighted,
+        "locate_slots": ragged,
+        "shrink_rows": max_norm,
+        "gather": max_norm or scale_grad_by_freq or (ragged and weighted and mode == "sqrtn"),
+    }
+    return {kernel for kernel, is_needed in needs.items() if is_needed}
 
 
 class EmbeddingBagTest(support.TestCase):
     def check(self, table, ids, offsets=None, weighted=False, api=jaxlp, dtype=None, **options):
         weights = 0.5 + self.rng.random(ids.shape, F32) if weighted else None
         exact = oracle.Bags(table, ids, bounds_of(ids, offsets), weights, **options)
-        shape = (*(ids.shape[:-1] if offsets is None else [len(offsets) - 1]), table.shape[1])
+        shape = (
+            *ids.shape[:-1],
+            *([] if offsets is None else [offsets.shape[-1] - 1]),
+            table.shape[1],
+        )
         cotangent = self.normal(shape, dtype or table.dtype, mean=1)
         tangents = (
             self.normal(table.shape, table.dtype, mean=1),
@@ -41,13 +61,7 @@ class EmbeddingBagTest(support.TestCase):
 
             return *jax.jvp(pool, primals, tangents), *jax.vjp(pool, *primals)[1](cotangent)
 
-        kernels = {"sum_rows", *(["dot_rows"] if weighted else [])}
-        if (
-            options.get("mode") == "max"
-            or options.get("max_norm")
-            or options.get("scale_grad_by_freq")
-        ):
-            kernels.add("gather")
+        kernels = kernels_of(offsets is not None, weighted, **options)
         pooled, d_pooled, d_table, d_weights = self.run_kernels(
             kernels if api is jaxlp else (),
             derivatives,
@@ -61,7 +75,7 @@ class EmbeddingBagTest(support.TestCase):
         exact_table, exact_weights = exact.gradients(cotangent)
         self.assert_close(d_table, exact_table, dtype=table.dtype)
         if weighted:
-            allowance = "weights of a mean" if options.get("mode") == "mean" else None
+            allowance = "weights of a mean" if options.get("mode", "sum") != "sum" else None
             self.assert_close(d_weights.ravel(), exact_weights, dtype=F32, allowance=allowance)
 
         moved = oracle.f64(tangents[0])
@@ -79,10 +93,10 @@ class EmbeddingBagTest(support.TestCase):
             d_pooled, oracle.directional(along, 0, 1).reshape(shape), dtype=pooled.dtype
         )
 
-    def offsets(self, bags, slots):
-        return np.sort(self.integers(bags + 1, slots + 1))
+    def offsets(self, bags, shape):
+        return np.sort(self.integers((*shape[:-1], bags + 1), shape[-1] + 1))
 
-    @parameterized.product(table_dtype=DTYPES, dtype=DTYPES, width=[24, 19])
+    @parameterized.product(table_dtype=DTYPES, dtype=DTYPES, width=[24, 20, 19])
     def test_every_pair_of_dtypes(self, table_dtype, dtype, width):
         self.check(
             self.normal((50, width), table_dtype),
@@ -91,16 +105,13 @@ class EmbeddingBagTest(support.TestCase):
             dtype=dtype,
         )
 
-    @parameterized.parameters(range(30))
+    @parameterized.parameters(range(40))
     def test_random_options(self, seed):
-        rng, mode = self.rng, MODES[seed % 3]
-        rows, width = int(rng.integers(2, 40)), int(rng.integers(8, 20) * rng.choice([1, 8]))
-        ragged = seed // 3 % 2 == 1
-        shape = (
-            (int(rng.integers(50, 400)),)
-            if ragged
-            else (*map(int, rng.integers(2, 5, rng.integers(0, 3))), 13)
-        )
+        rng, mode = self.rng, MODES[seed % 4]
+        rows, width = int(rng.integers(2, 40)), int(rng.integers(8, 20) * rng.choice([1, 4, 8]))
+        ragged = seed // 4 % 2 == 1
+        lists = map(int, rng.integers(2, 4, rng.integers(0, 3)))
+        shape = (*lists, int(rng.integers(50, 200)) if ragged else 13)
         padding_idx = rng.choice([None, -1, 1])
         ids = np.where(
             rng.random(shape) < 0.3, padding_idx or 0, self.integers(shape, rows)
@@ -108,9 +119,9 @@ class EmbeddingBagTest(support.TestCase):
         self.check(
             self.normal((rows, width), DTYPES[rng.integers(3)]),
             ids,
-            self.offsets(20, len(ids)) if ragged else None,
+            self.offsets(20, shape) if ragged else None,
             weighted=mode != "max" and rng.random() < 0.6,
-            api=APIS[seed >= 24],
+            api=APIS[seed >= 32],
             mode=mode,
             padding_idx=padding_idx,
             max_norm=rng.choice([None, None, float(np.sqrt(width))]),
@@ -131,7 +142,7 @@ class EmbeddingBagTest(support.TestCase):
 
     @parameterized.parameters(*APIS)
     def test_slots_outside_the_bags_are_not_read(self, api):
-        for mode, pooled in zip(MODES, (3, 1.5, 2), strict=True):
+        for mode, pooled in (("sum", 3), ("mean", 1.5), ("max", 2)):
             self.assert_same(api.embedding_bag(TABLE, [0, 1, 2], [0, 2], mode=mode), [[pooled]])
             self.assert_same(api.embedding_bag(TABLE, [9, 0, 1, -7], [1, 3], mode=mode), [[pooled]])
         pooled = api.embedding_bag(TABLE, [0, 1, 2], [1, 2], weights=[NAN, 2, NAN], mode="mean")
