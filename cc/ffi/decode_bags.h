@@ -62,6 +62,12 @@ inline void DecodeFeatures(Operands& call, const xla::Dictionary& attributes, in
   args.entry_count = entries;
 }
 
+inline rows::Stripes DecodeStripes(const xla::Dictionary& attributes, int32_t rows) {
+  const int64_t bits = Attribute<int64_t>(attributes, "stripe_bits");
+  Require(0 <= bits && bits < 31 && rows % (1 << bits) == 0, "the stripes", "divide the rows");
+  return {static_cast<int32_t>(bits), rows >> bits};
+}
+
 inline rows::Table DecodeTable(const Operand& table, const xla::Dictionary& attributes) {
   rows::Side side = {};
   side.dtype = table.FloatType();
@@ -71,7 +77,8 @@ inline rows::Table DecodeTable(const Operand& table, const xla::Dictionary& attr
   side.data = table.Matrix(side.dtype, side.rows, side.width);
   side.padding_id = Attribute<int64_t>(attributes, "padding_id");
   return {side, Attribute<int64_t>(attributes, "elsewhere_id"),
-          Attribute<bool>(attributes, "linear") ? 0 : kNan};
+          Attribute<bool>(attributes, "linear") ? 0 : kNan,
+          DecodeStripes(attributes, side.rows_per_matrix)};
 }
 
 // `words` is how many a column takes in a partial sum.

@@ -54,18 +54,31 @@ struct Feature {
   }
 };
 
+// A matrix may store its rows dealt out like cards into 2^bits piles, which lie end to end.
+struct Stripes {
+  int32_t bits, height;
+
+  JAXLP_INLINE int32_t Stored(int32_t row) const {
+    return (row & ((1 << bits) - 1)) * height + (row >> bits);
+  }
+};
+
 // The table that features read.
 struct Table {
   Side side;  // Without ids.
   // A slot with this id counts in its bag's divisor, but another device adds its row.
   int64_t elsewhere_id;  // Outside int32 for none.
   float bad_value;
+  Stripes stripes;
 
-  // The row that id 0 names in one of a feature's lists.
+  // Of the matrix that one of a feature's lists reads.
   JAXLP_INLINE int32_t FirstRow(const Feature& feature, uint32_t list) const {
-    if (!side.IsStack()) return feature.first_row;
-    return feature.first_row +
-           list / static_cast<uint32_t>(feature.lists_per_matrix) * side.rows_per_matrix;
+    if (!side.IsStack()) return 0;
+    return list / static_cast<uint32_t>(feature.lists_per_matrix) * side.rows_per_matrix;
+  }
+
+  JAXLP_INLINE int32_t Row(const Feature& feature, uint32_t list, int32_t id) const {
+    return FirstRow(feature, list) + stripes.Stored(feature.first_row + id);
   }
 
   JAXLP_INLINE bool Names(int32_t id, int32_t rows) const {

@@ -149,7 +149,8 @@ void Run(Pool& pool, const PoolArgs& args) {
   if (args.to.width == 0) return;
   WithType(args.table.side.dtype, [&](auto in) {
     if (args.shrinks) return PoolFeatures<ShrunkTerms<decltype(in)>>(pool, args);
-    PoolFeatures<SlotTerms<decltype(in)>>(pool, args);
+    if (args.table.stripes.bits > 0) return PoolFeatures<SlotTerms<decltype(in), true>>(pool, args);
+    PoolFeatures<SlotTerms<decltype(in), false>>(pool, args);
   });
 }
 

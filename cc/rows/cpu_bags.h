@@ -8,44 +8,51 @@ namespace jaxlp::cpu {
 namespace {
 
 // Slots as the `Terms` of cpu_chains.h, in the lists that read one matrix.
-template <typename T>
+template <typename T, bool kMayBeStriped>
 class SlotTerms {
  public:
   using Element = T;
 
   SlotTerms(const rows::PoolArgs& args, const rows::Feature& feature, int32_t list)
       : table_(args.table),
-        first_row_(table_.side.At<T>(table_.FirstRow(feature, list))),
+        origin_(table_.side.At<T>(table_.FirstRow(feature, list) +
+                                  (kMayBeStriped ? 0 : feature.first_row))),
         ids_(feature.ids),
         weights_(feature.weights),
         width_(table_.side.width),
         last_(feature.bags.Slots() - 1),
         ahead_(RowsAhead(table_.side.RowBytes())),
-        rows_(feature.rows) {}
+        rows_(feature.rows),
+        first_row_(feature.first_row) {}
 
   JAXLP_INLINE const T* Upcoming(int64_t slot, int64_t column) const {
     const uint32_t id = ids_[Min(slot + ahead_, last_)];
-    return first_row_ + (id < rows_ ? id : 0) * width_ + column;
+    return RowOf(id < rows_ ? id : 0) + column;
   }
 
   JAXLP_INLINE Term<T> At(int64_t slot, int64_t column) const {
     const int32_t id = ids_[slot];
     if (!table_.Names(id, rows_)) return {kZeros<T>, table_.InPlaceOfRow(id)};
-    return {first_row_ + id * width_ + column, weights_ ? weights_[slot] : 1};
+    return {RowOf(id) + column, weights_ ? weights_[slot] : 1};
   }
 
  private:
+  JAXLP_INLINE const T* RowOf(int32_t id) const {
+    return origin_ + (kMayBeStriped ? table_.stripes.Stored(first_row_ + id) : id) * width_;
+  }
+
   rows::Table table_;
-  const T* first_row_;
+  const T* origin_;
   const int32_t* ids_;
   const float* weights_;
   int64_t width_, last_, ahead_;
   uint32_t rows_;
+  int32_t first_row_;
 };
 
 // The same, with each row scaled by its slot's shrink, if there are any.
 template <typename T>
-class ShrunkTerms : public SlotTerms<T> {
+class ShrunkTerms : public SlotTerms<T, true> {
  public:
   struct Shrunk : Term<T> {
     rows::Scale shrink;
@@ -57,10 +64,10 @@ class ShrunkTerms : public SlotTerms<T> {
   };
 
   ShrunkTerms(const rows::PoolArgs& args, const rows::Feature& feature, int32_t list)
-      : SlotTerms<T>(args, feature, list), shrinks_(args.shrinks) {}
+      : SlotTerms<T, true>(args, feature, list), shrinks_(args.shrinks) {}
 
   JAXLP_INLINE Shrunk At(int64_t slot, int64_t column) const {
-    return {SlotTerms<T>::At(slot, column), shrinks_ ? shrinks_[slot] : rows::Scale{1, 1}};
+    return {SlotTerms<T, true>::At(slot, column), shrinks_ ? shrinks_[slot] : rows::Scale{1, 1}};
   }
 
  private:

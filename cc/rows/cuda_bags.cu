@@ -34,7 +34,7 @@ struct SlotSource {
     const int32_t id = __ldg(feature.ids + slot);
     if (!table.Names(id, feature.rows)) return {};
     const uint32_t list = table.side.IsStack() ? slot / feature.bags.length : 0;
-    return {Pack<T, N>::Load(table.side.At<T>(table.FirstRow(feature, list) + id) + column),
+    return {Pack<T, N>::Load(table.side.At<T>(table.Row(feature, list, id)) + column),
             shrinks ? shrinks[slot] : Scale{1, 1}};
   }
 };

@@ -66,7 +66,7 @@ struct EntryWriter {
     const int32_t id = __ldg(feature.ids + slot);
     rows::Entry entry = {RowOf(list, k), rows::kPadding, 0};
     if (is_held && listing.table.Names(id, feature.rows)) {
-      entry.source = listing.table.FirstRow(feature, list) + id;
+      entry.source = listing.table.Row(feature, list, id);
       entry.weight = feature.weights ? __ldg(feature.weights + slot) : 1;
     } else if (is_held) {
       entry.weight = listing.table.InPlaceOfRow(id);

@@ -17,13 +17,30 @@ from jaxlp._rows.types import Feature, Side, Sink, Source
 _MODES = ("sum", "mean", "sqrtn")
 
 
-def _entry_count(feature: Feature) -> Size:
+def entry_count(feature: Feature) -> Size:
     """One for each slot, and one more for each bag that may be empty."""
     *lists, length = feature.ids.shape
     if feature.offsets is None:
         return math.prod(lists) * (length + 1 - min_dim(length, 1))
     bags = feature.offsets.shape[-1] - 1
     return math.prod(lists) * (length + bags) * min_dim(bags, 1)
+
+
+def feature_operands(features: Sequence[Feature]) -> dict[str, Array | None]:
+    operands: dict[str, Array | None] = {}
+    for i, feature in enumerate(features):
+        operands[f"ids{i}"] = feature.ids
+        operands[f"offsets{i}"] = feature.offsets
+        operands[f"weights{i}"] = feature.weights
+    return operands
+
+
+def feature_attributes(features: Sequence[Feature]) -> dict[str, np.ndarray]:
+    return {
+        "modes": np.array([_MODES.index(f.mode) for f in features], np.int64),
+        "first_rows": np.array([f.first_row for f in features], np.int64),
+        "rows": np.array([-1 if f.rows is None else f.rows for f in features], np.int64),
+    }
 
 
 def _pool_or_max(
@@ -35,14 +52,11 @@ def _pool_or_max(
     shrinks: Array | None,
     picks: bool = False,
     linear: bool = False,
+    stripe_bits: int = 0,
 ) -> Arrays:
-    operands = {"table": table, "shrinks": shrinks}
-    for i, feature in enumerate(features):
-        operands[f"ids{i}"] = feature.ids
-        operands[f"offsets{i}"] = feature.offsets
-        operands[f"weights{i}"] = feature.weights
+    operands = {"table": table, "shrinks": shrinks, **feature_operands(features)}
     bags = math.prod(pooled.shape[:-1])
-    entries = sum(map(_entry_count, features))
+    entries = sum(map(entry_count, features))
     results = {
         "pooled": pooled,
         "entries": Buffer((entries, 3), INT32),
@@ -56,9 +70,8 @@ def _pool_or_max(
         "padding_id": kernels.special_id(side.padding_id),
         "elsewhere_id": kernels.special_id(side.elsewhere_id),
         "linear": linear,
-        "modes": np.array([_MODES.index(f.mode) for f in features], np.int64),
-        "first_rows": np.array([f.first_row for f in features], np.int64),
-        "rows": np.array([-1 if f.rows is None else f.rows for f in features], np.int64),
+        "stripe_bits": np.int64(stripe_bits),
+        **feature_attributes(features),
     }
     return call(target, operands, results, attributes)
 
@@ -69,11 +82,14 @@ def _pool_rows(
     side: Side,
     dtype: np.dtype,
     shrinks: Array | None = None,
+    stripe_bits: int = 0,
 ) -> list[Array]:
     width = table.shape[-1]
     ends = list(itertools.accumulate(math.prod(feature.shape) for feature in features))
     result = Buffer((ends[-1], width), dtype)
-    pooled = _pool_or_max(pool_rows.target, table, features, side, result, shrinks)["pooled"]
+    pooled = _pool_or_max(
+        pool_rows.target, table, features, side, result, shrinks, stripe_bits=stripe_bits
+    )["pooled"]
     bounds = zip(features, itertools.pairwise([0, *ends]), strict=True)
     return [pooled[begin:end].reshape(*feature.shape, width) for feature, (begin, end) in bounds]
 

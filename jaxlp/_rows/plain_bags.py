@@ -33,6 +33,11 @@ def find_bags(offsets: Array, slots: Size) -> tuple[Array, Array]:
     return sound, jnp.where(state & 1 == 1, bags, ~bags)
 
 
+def striped(rows: Array, count: Size, bits: int) -> Array:
+    """Where a matrix of `count` rows stores these, if it deals them out into `2**bits` piles."""
+    return (rows & (2**bits - 1)) * (count // 2**bits) + (rows >> bits) if bits else rows
+
+
 def locate_slots(offsets: Array, slots: Size) -> Array:
     _, bags = find_bags(offsets, slots)
     return bags
@@ -50,7 +55,13 @@ class _Bags:
 
     @classmethod
     def of(
-        cls, table: Array, feature: Feature, side: Side, shrinks: Array | None, wide: np.dtype
+        cls,
+        table: Array,
+        feature: Feature,
+        side: Side,
+        shrinks: Array | None,
+        wide: np.dtype,
+        stripe_bits: int = 0,
     ) -> "_Bags":
         ids = feature.ids
         sound = of_slot = None
@@ -60,7 +71,8 @@ class _Bags:
             counts &= of_slot >= 0
         adds = counts & ~plain.is_padding(ids, Side(side.elsewhere_id))
         inside = (ids >= 0) & (ids < (table.shape[-2] if feature.rows is None else feature.rows))
-        ids = jnp.where(adds, jnp.where(inside, ids + feature.first_row, BAD_ID), PADDING)
+        stored = striped(ids + feature.first_row, table.shape[-2], stripe_bits)
+        ids = jnp.where(adds, jnp.where(inside, stored, BAD_ID), PADDING)
         rows = plain.gather(table, ids, Side(PADDING), wide, linear=False)
         if shrinks is not None:
             rows = rows * shrinks[..., :1] * shrinks[..., 1:]
@@ -99,12 +111,13 @@ def pool_rows(
     side: Side,
     dtype: np.dtype,
     shrinks: Array | None = None,
+    stripe_bits: int = 0,
 ) -> list[Array]:
-    """`shrinks` scale the rows of the only feature."""
+    """`shrinks` scale the rows of the only feature. See `striped` for `stripe_bits`."""
 
     def pool(feature: Feature) -> Array:
         wide = sum_dtype(table.dtype, dtype)
-        bags = _Bags.of(table, feature, side, shrinks, wide)
+        bags = _Bags.of(table, feature, side, shrinks, wide, stripe_bits)
 
         def total(per_slot: Array) -> Array:
             return bags.sum(per_slot[..., None])
