@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import torch
 
-from bench import cross_entropy, embedding, embedding_bag, linear_cross_entropy, timing
+from bench import cross_entropy, embedding, embedding_bag, linear_cross_entropy, tables, timing
 from bench.workload import DEVICE, Workload
 from jaxlp._core import backends
 
@@ -38,9 +38,11 @@ def _run(name: str, workload: Workload, copy_rate: float) -> dict[str, Any]:
         speed = f"{rate / 1e9:8.1f} GB/s {rate / copy_rate:5.0%} of a copy"
         if workload.flops:
             speed = f"{workload.flops / seconds / 1e9:8.0f} GFLOP/s"
+        compiling = found["compile_seconds"]
         print(
             f"  {contender:20}{seconds * 1e3:10.4f} ms {ratio:6.2f}x"
             f" {speed}  scratch {found['scratch_bytes']:>14,} B  error {found['error']:.1e}",
+            f" compiles in {compiling:.2f} s" if compiling else "",
             flush=True,
         )
     return {"least_bytes": workload.least_bytes, "flops": workload.flops, "contenders": contenders}
@@ -56,6 +58,7 @@ def main() -> int:
         | embedding.suite()
         | linear_cross_entropy.suite()
         | embedding_bag.suite()
+        | tables.suite()
     )
     names = [name for name in suite if re.search(arguments.pattern, name)]
     if not names:

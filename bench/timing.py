@@ -25,6 +25,7 @@ class _Contender:
     wait: Callable[[Any], Any]
     scratch_bytes: int
     error: float
+    compile_seconds: float | None = None
 
     def seconds(self) -> list[float]:
         time.sleep(0.02)  # The other library's threads spin for a while after their work.
@@ -57,8 +58,12 @@ def _in_jax(function: Function, copies: Sequence[Any], workload: Workload) -> _C
             results.append(function(*inputs))
         return results
 
+    start = time.perf_counter()
     once = jax.jit(function, donate_argnums=[0] * workload.in_place).lower(*copies[0]).compile()
-    inputs = [copies[0][0].copy(), *copies[0][1:]] if workload.in_place else copies[0]
+    compile_seconds = time.perf_counter() - start
+    inputs = list(copies[0])
+    if workload.in_place:
+        inputs[0] = jax.tree.map(jax.numpy.copy, inputs[0])
 
     def launch() -> Any:
         results = once(*inputs)
@@ -67,11 +72,11 @@ def _in_jax(function: Function, copies: Sequence[Any], workload: Workload) -> _C
         return results
 
     memory: Any = once.memory_analysis()
-    scratch, error = memory.temp_size_in_bytes, _error(launch(), workload.exact)
+    scratch, error = memory.temp_size_in_bytes, _error(workload.checked(launch()), workload.exact)
     if len(copies) == 1:
-        return _Contender(launch, jax.block_until_ready, scratch, error)
+        return _Contender(launch, jax.block_until_ready, scratch, error, compile_seconds)
     chain = jax.jit(one_after_another).lower(copies).compile()
-    return _Contender(lambda: chain(copies), jax.block_until_ready, scratch, error)
+    return _Contender(lambda: chain(copies), jax.block_until_ready, scratch, error, compile_seconds)
 
 
 def _torch_scratch_bytes(run: Callable[[], Any]) -> int:
@@ -116,7 +121,7 @@ def _in_torch(function: Function, copies: Sequence[Any], workload: Workload) -> 
     return _Contender(graph.replay, lambda _: _wait_for_torch(results), scratch, error)
 
 
-def measure(workload: Workload) -> dict[str, dict[str, float]]:
+def measure(workload: Workload) -> dict[str, dict[str, Any]]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     count = 1
     if DEVICE == "cuda" and not workload.flops and not workload.in_place:
@@ -136,6 +141,7 @@ def measure(workload: Workload) -> dict[str, dict[str, float]]:
             "seconds": statistics.median(samples[name]) / count,
             "scratch_bytes": contender.scratch_bytes,
             "error": contender.error,
+            "compile_seconds": contender.compile_seconds,
         }
         for name, contender in contenders.items()
     }

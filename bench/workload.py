@@ -17,22 +17,24 @@ class Workload:
     """One job, and each library's way to do it.
 
     Attributes:
-      inputs: tensors, which JAX reads in place.
+      inputs: tensors or dictionaries of them, which JAX reads in place.
       least_bytes: each input read once and each result written once.
       exact: the last result in float64, or its first rows.
       in_jax: functions to jit, by name. One is named "jaxlp".
       in_torch: functions to call as they are, by name.
       flops: for work that is bound by arithmetic.
       in_place: the result takes the place of the first input.
+      checked: takes from a JAX function's results the part that `exact` stands for.
     """
 
-    inputs: Sequence[torch.Tensor]
+    inputs: Sequence[Any]
     least_bytes: int
     exact: torch.Tensor
     in_jax: dict[str, Function]
     in_torch: dict[str, Function] = dataclasses.field(default_factory=dict)
     flops: int = 0
     in_place: bool = False
+    checked: Function = lambda results: results
 
 
 # Workloads by name. Each is built only when its turn comes.

@@ -1,6 +1,7 @@
-"""Tells which standard-library package a docstring comes from, by its bag of n-grams.
+"""Tells which standard-library package a docstring comes from, by its words and its subject's name.
 
-Each step touches only the rows it uses. The table is f32, bf16, or bf16 with stochastic rounding.
+Three features read two tables of a `TableSet`, and each step touches only the rows that it uses.
+The tables are f32, bf16, or bf16 with stochastic rounding.
 """
 
 import argparse
@@ -8,8 +9,10 @@ import ast
 import functools
 import itertools
 import pathlib
+import re
 import sysconfig
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,84 +34,93 @@ PACKAGES = (
     "urllib",
     "xml",
 )
-ROWS, WIDTH, LENGTH, BATCH, RATE = 2**20, 16, 96, 32, 0.02
+ROWS, LENGTH, BATCH = 2**20, 48, 32
+SHAPES = {"words": (ROWS, 16), "pairs": (ROWS, 8)}
+FEATURES = {"text": ("words", "mean"), "name": ("words", "sqrtn"), "phrases": ("pairs", "mean")}
+
+Batch = dict[str, np.ndarray]
 
 
 class Model(NamedTuple):
-    table: Array
-    squares: Array  # Adagrad's sum of squared gradients: one number a row.
-    head: Array
+    state: Any  # The tables and their optimizer's moments.
+    heads: dict[str, Array]
 
 
-def n_grams(document: str) -> list[int]:
-    """Hashed words and pairs of words, padded with -1."""
-    words = text.words(document.lower())[: LENGTH // 2]
-    ids = [
-        zlib.crc32(gram.encode()) % ROWS
-        for gram in (*words, *map(" ".join, itertools.pairwise(words)))
-    ]
+def hashed(terms: Iterable[str]) -> list[int]:
+    """The ids of the first terms, padded with -1."""
+    ids = [zlib.crc32(term.encode()) % ROWS for term in itertools.islice(terms, LENGTH)]
     return ids + [-1] * (LENGTH - len(ids))
 
 
-def load() -> tuple[np.ndarray, np.ndarray]:
-    """Each distinct docstring's ids and its package, shuffled."""
-    labels = {}
+def features(name: str, docstring: str) -> dict[str, list[int]]:
+    words = text.words(docstring.lower())
+    return {
+        "text": hashed(words),
+        "name": hashed(part.lower() for part in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)),
+        "phrases": hashed(map(" ".join, itertools.pairwise(words))),
+    }
+
+
+def load() -> tuple[Batch, np.ndarray]:
+    """Each distinct docstring's features and its package, shuffled."""
+    found = {}
     for label, package in enumerate(PACKAGES):
         for path in sorted(pathlib.Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
             if "test" in path.parent.parts[-2:]:
                 continue
             for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                    labels[ast.get_docstring(node) or ""] = label
-    labels.pop("", None)
+                    found[ast.get_docstring(node) or ""] = node.name, label
+    found.pop("", None)
+    examples = [features(name, docstring) for docstring, (name, _) in found.items()]
+    labels = np.array([label for _, label in found.values()], np.int32)
     order = np.random.default_rng(0).permutation(len(labels))
-    return np.array([*map(n_grams, labels)], np.int32)[order], np.array(
-        [*labels.values()], np.int32
-    )[order]
+    ids = {name: np.array([x[name] for x in examples], np.int32) for name in FEATURES}
+    return part(ids, order), labels[order]
 
 
-def logits(table: Array, head: Array, ids: Array) -> Array:
-    return jaxlp.embedding_bag(table, ids, mode="mean", padding_idx=-1, dtype=jnp.float32) @ head
+def part(ids: Batch, examples: slice | np.ndarray) -> Batch:
+    return {name: x[examples] for name, x in ids.items()}
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def step(model: Model, ids: Array, labels: Array, key: Array | None) -> Model:
-    rows, values, local_ids = jaxlp.take_rows(model.table, ids, dtype=jnp.float32, padding_idx=-1)
+def logits(pooled: dict[str, Array], heads: dict[str, Array]) -> Array:
+    return jnp.stack([pooled[name] @ heads[name] for name in FEATURES]).sum(0)
 
-    def loss(values: Array, head: Array) -> Array:
-        return jaxlp.cross_entropy(logits(values, head, local_ids), labels)
 
-    d_values, d_head = jax.grad(loss, (0, 1))(values, model.head)
-    squares = jaxlp.add_rows(model.squares, rows, (d_values**2).mean(-1, keepdims=True))
-    updates = (
-        -RATE * d_values * jax.lax.rsqrt(jaxlp.embedding(squares, rows, padding_idx=ROWS) + 1e-12)
-    )
-    return Model(
-        jaxlp.add_rows(model.table, rows, updates, key=key), squares, model.head - 10 * d_head
-    )
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def step(
+    tables: jaxlp.TableSet, model: Model, batch: Batch, labels: Array, key: Array | None
+) -> Model:
+    def loss(pooled: dict[str, Array], heads: dict[str, Array]) -> Array:
+        return jaxlp.cross_entropy(logits(pooled, heads), labels)
+
+    pooled = tables.lookup(model.state, batch, dtype=jnp.float32)
+    d_pooled, d_heads = jax.grad(loss, (0, 1))(pooled, model.heads)
+    heads = jax.tree.map(lambda head, gradient: head - gradient, model.heads, d_heads)
+    return Model(tables.update(model.state, batch, d_pooled, key), heads)
 
 
 def held_out_accuracy(
-    ids: np.ndarray, labels: np.ndarray, dtype: Any, stochastic: bool, epochs: int
+    ids: Batch, labels: np.ndarray, dtype: Any, stochastic: bool, epochs: int
 ) -> float:
-    held = len(ids) // 4
-    keys = jax.random.split(jax.random.key(0))
-    model = Model(
-        (0.01 * jax.random.normal(keys[0], (ROWS, WIDTH))).astype(dtype),
-        jnp.zeros((ROWS, 1)),
-        jax.random.normal(keys[1], (WIDTH, len(PACKAGES))),
-    )
-    starts = epochs * list(range(held, len(ids) - BATCH, BATCH))
-    for number, start in enumerate(starts):
-        batch = slice(start, start + BATCH)
-        model = step(
-            model, ids[batch], labels[batch], jax.random.key(number) if stochastic else None
-        )
-    return float(
-        (
-            logits(model.table, model.head, jnp.asarray(ids[:held])).argmax(-1) == labels[:held]
-        ).mean()
-    )
+    optimizer = jaxlp.optim.adagrad(0.02, row_wise=True)
+    tables = jaxlp.TableSet(SHAPES, FEATURES, optimizer=optimizer, dtype=dtype)
+    rng = np.random.default_rng(0)
+    # Words that training never meets keep their first rows, so those start small.
+    arrays = {name: 0.01 * rng.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
+    heads = {
+        name: jnp.asarray(rng.standard_normal((SHAPES[table][1], len(PACKAGES)), np.float32))
+        for name, (table, _) in FEATURES.items()
+    }
+    model = Model(tables.from_arrays(arrays), heads)
+    key = jax.random.key(0) if stochastic else None
+
+    held = len(labels) // 4
+    for start in epochs * list(range(held, len(labels) - BATCH, BATCH)):
+        examples = slice(start, start + BATCH)
+        model = step(tables, model, part(ids, examples), labels[examples], key)
+    pooled = tables.lookup(model.state, part(ids, slice(held)), dtype=jnp.float32)
+    return float((logits(pooled, model.heads).argmax(-1) == labels[:held]).mean())
 
 
 def main() -> None:
@@ -116,9 +128,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=training.positive, default=10)
     epochs = parser.parse_args().epochs
     ids, labels = load()
-    print(
-        f"{len(ids)} docstrings; the largest package has {np.bincount(labels).max() / len(ids):.1%}"
-    )
+    largest = np.bincount(labels).max() / len(labels)
+    print(f"{len(labels)} docstrings; the largest package has {largest:.1%}")
     for name, dtype, stochastic in (
         ("f32", jnp.float32, False),
         ("bf16", jnp.bfloat16, False),

@@ -7,19 +7,22 @@ import types
 # In a source folder, this finds the kernels that `pip install .` has put elsewhere.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxlp import reference, testing
+from jaxlp import optim, reference, testing
 from jaxlp._core.backends import export_checks
 from jaxlp._loss import Aux, cross_entropy, linear_cross_entropy
-from jaxlp._rows import add_rows, embedding, embedding_bag, set_rows, take_rows
+from jaxlp._rows import Bags, TableSet, add_rows, embedding, embedding_bag, set_rows, take_rows
 
 __all__ = [
     "Aux",
+    "Bags",
+    "TableSet",
     "add_rows",
     "cross_entropy",
     "embedding",
     "embedding_bag",
     "export_checks",
     "linear_cross_entropy",
+    "optim",
     "reference",
     "set_rows",
     "take_rows",

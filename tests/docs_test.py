@@ -26,7 +26,13 @@ class DocsTest(support.TestCase):
         self.check(jaxlp.testing.assert_accurate.__doc__, "assert_accurate")
 
     def test_pages(self):
-        for page in ("README.md", "docs/api.md", "docs/sharding.md", "docs/architecture.md"):
+        for page in (
+            "README.md",
+            "docs/api.md",
+            "docs/sharding.md",
+            "docs/architecture.md",
+            "docs/tables.md",
+        ):
             self.check((support.ROOT / page).read_text(), page)
 
 

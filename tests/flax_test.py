@@ -1,10 +1,12 @@
 """The layers stand in for Flax's own."""
 
+import doctest
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from absl.testing import absltest, parameterized
 from flax import linen, nnx
 from jax.sharding import AxisType
@@ -86,6 +88,47 @@ class FlaxTest(support.TestCase):
     def test_flax_is_imported_on_first_use(self):
         program = "import sys, jaxlp; assert 'flax' not in sys.modules; jaxlp.nnx.Embed"
         self.assert_succeeds(sys.executable, "-c", program)
+
+
+class SparseRecipeTest(support.TestCase):
+    """The recipe in the manual, as it stands there."""
+
+    def setUp(self):
+        super().setUp()
+        page = (support.ROOT / "docs/tables.md").read_text().replace("```", "")
+        self.recipe = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp, "__name__": __name__}
+        for example in doctest.DocTestParser().get_examples(page.partition("## Any optax")[2]):
+            exec(example.source, self.recipe)
+            if example.source.startswith("graph,"):
+                break
+        self.optimizer = self.recipe["optimizer"]
+        self.wide = jax.tree.map(lambda x: x.astype(F32), self.recipe["params"])
+
+    def test_equals_the_dense_step(self):
+        @jax.jit
+        def dense_step(state, ids, targets):
+            def loss(params):
+                return ((nnx.merge(self.recipe["graph"], params)(ids) - targets) ** 2).mean()
+
+            params, moments = state
+            updates, moments = self.optimizer.update(jax.grad(loss)(params), moments)
+            return optax.apply_updates(params, updates), moments
+
+        sparse_step = jax.jit(self.recipe["sparse_step"])
+        dense = sparse = self.wide, self.optimizer.init(self.wide)
+        for ids in ([[1, 999], [1, -1]], [[5, 1], [0, 7]], [[7, 7], [7, 999]]):
+            batch = np.array(ids), self.normal(2, scale=9)
+            dense, sparse = dense_step(dense, *batch), sparse_step(sparse, *batch, None)
+        jax.tree.map(self.assert_close, sparse, dense)
+
+    def test_donated_state_is_updated_in_place(self):
+        def start():
+            params = nnx.state(self.recipe["Ranker"](10**7, nnx.Rngs(0)))
+            return params, self.optimizer.init(jax.tree.map(lambda x: x.astype(F32), params))
+
+        step = jax.jit(self.recipe["sparse_step"], donate_argnums=0)
+        lowered = step.lower(jax.eval_shape(start), IDS, np.ones(2, F32), jax.random.key(0))
+        self.assertLess(lowered.compile().memory_analysis().temp_size_in_bytes, 2**20)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // Arithmetic on one float or a vector of them.
 //
 // `M` is a back end's arithmetic: the types `Real` and `Bits` (as many floats and uint32s), and the
-// functions `Splat`, `Fma`, `Divide`, `Exp` and `AllBelowOne`.
+// functions `Splat`, `Fma`, `Divide`, `Sqrt`, `Exp` and `AllBelowOne`.
 #pragma once
 
 #include "cc/base/portable.h"

@@ -39,6 +39,8 @@ template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::SetArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::StepArgs& args);
 
 // Not for Isa::kBaseline, where XLA multiplies.
 template <Isa>

@@ -49,6 +49,17 @@ struct Arithmetic {
 #endif
   }
 
+  JAXLP_INLINE static Vec Sqrt(Vec v) {
+#if JAXLP_ISA >= JAXLP_AVX512
+    return _mm512_sqrt_ps(v);
+#elif JAXLP_ISA == JAXLP_AVX2
+    return _mm256_sqrt_ps(v);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) v[lane] = __builtin_sqrtf(v[lane]);
+    return v;
+#endif
+  }
+
   JAXLP_INLINE static bool AllBelowOne(Vec v) {
 #if JAXLP_ISA >= JAXLP_AVX512
     return _mm512_cmp_ps_mask(v, Splat(1), _CMP_NLT_UQ) == 0;

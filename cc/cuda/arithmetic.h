@@ -20,9 +20,11 @@ struct Arithmetic {
   // The special function unit: two ulps, in one instruction.
   JAXLP_INLINE static float Divide(float a, float b) { return __fdividef(a, b); }
   JAXLP_INLINE static float Exp(float x) { return __expf(x); }
+  JAXLP_INLINE static float Sqrt(float x) { return __fdividef(1, rsqrtf(x)); }
 #else
   JAXLP_INLINE static float Divide(float a, float b) { return a / b; }
   JAXLP_INLINE static float Exp(float x) { return exp2f(x * 1.44269504f); }
+  JAXLP_INLINE static float Sqrt(float x) { return sqrtf(x); }
 #endif
 };
 

@@ -4,6 +4,7 @@
 #include "cc/cuda/launch.h"
 #include "cc/loss/args.h"
 #include "cc/rows/bags.h"
+#include "cc/rows/update_args.h"
 
 namespace jaxlp::cuda {
 
@@ -19,5 +20,6 @@ void Run(Queue& queue, const rows::ShrinkArgs& args);
 void Run(Queue& queue, const rows::PoolArgs& args);
 void Run(Queue& queue, const rows::MaxArgs& args);
 void Run(Queue& queue, const rows::LocateArgs& args);
+void Run(Queue& queue, const rows::StepArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -1,7 +1,7 @@
 // From a custom call to the arguments of a kernel that writes to a table's rows.
 #pragma once
 
-#include "cc/ffi/decode_rows.h"
+#include "cc/ffi/decode_bags.h"
 #include "cc/rows/update_args.h"
 
 namespace jaxlp::ffi {
@@ -34,6 +34,85 @@ inline rows::SetArgs DecodeSet(Operands& call, const xla::Dictionary&) {
   to.data = result.Floats(to.dtype, table.Size());
   RequireInPlace("table", table.Floats(to.dtype, table.Size()), to.data, table.Size());
   return {slots, to, values.Floats(to.dtype, int64_t{slots} * to.width)};
+}
+
+// Null if the optimizer has none.
+inline rows::Moment DecodeMoment(Operands& call, const xla::Dictionary& attributes,
+                                 const char* name, const Operand& moment, int64_t size) {
+  const auto numbers = Attribute<xla::Span<const float>>(attributes, name);
+  Require(numbers.size() == 2, name, "be a decay and a gain");
+  const Operand result = call.Output(name);
+  if (moment.Size() == 0 && result.Size() == 0) return {};
+  float* const data = result.Vector<float>(size, cuda::kPackBytes);
+  RequireInPlace(name, moment.Vector<float>(size), data, size);
+  return {data, numbers[0], numbers[1]};
+}
+
+inline rows::TrainedRows DecodeTrainedRows(Operands& call, const xla::Dictionary& attributes) {
+  const Operand table = call.Input("table");
+  rows::TrainedRows trained = {};
+  trained.dtype = table.FloatType();
+  trained.rows = table.Leading(1);
+  trained.width = table.FromEnd(0);
+  trained.table = call.Output("table").Matrix(trained.dtype, trained.rows, trained.width);
+  RequireInPlace("table", table.Floats(trained.dtype, table.Size()), trained.table, table.Size());
+
+  const Operand first = call.Input("first_moments");
+  const Operand second = call.Input("second_moments");
+  rows::Optimizer& optimizer = trained.optimizer;
+  optimizer.row_wise = second.Rank() == 1 && second.Size() > 0;
+  optimizer.first = DecodeMoment(call, attributes, "first_moments", first, table.Size());
+  optimizer.second = DecodeMoment(call, attributes, "second_moments", second,
+                                  optimizer.row_wise ? trained.rows : table.Size());
+  optimizer.eps = Attribute<float>(attributes, "eps");
+  optimizer.weight_decay = Attribute<float>(attributes, "weight_decay");
+
+  trained.factors = reinterpret_cast<const rows::Factors*>(call.Input("factors").Vector<float>(3));
+  trained.seeds = call.Input("seeds").Optional<int32_t>(2);
+  trained.first_row = call.Input("first_row").Optional<int32_t>(1);
+  return trained;
+}
+
+// Each feature has one more operand, after those of all features. Returns the number of pages.
+inline int32_t DecodeGradients(Operands& call, rows::StepArgs& args) {
+  constexpr int kBags = rows::GradientPages::kBags;
+  int64_t pages = 0;
+  for (rows::Feature& feature : args.pool.features) {
+    const Operand gradient = call.Input("gradient");
+    if (args.gradients.empty()) args.pages.dtype = gradient.FloatType();
+    const int32_t bags = feature.bags.Count();
+    args.gradients.push_back(gradient.Matrix(args.pages.dtype, bags, args.trained.width));
+    feature.first_bag = pages * kBags;
+    pages += CeilDiv(bags, kBags);
+    Require(pages * kBags <= kMaxInt32, "bags", "be at most 2^31 - 1 together");
+  }
+  return pages;
+}
+
+inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attributes) {
+  rows::StepArgs args = {};
+  args.trained = DecodeTrainedRows(call, attributes);
+  const int64_t all_rows = Attribute<int64_t>(attributes, "all_rows");
+  Require(0 <= all_rows && all_rows <= kMaxInt32, "all_rows", "be from 0 to 2^31 - 1");
+  args.trained.stripes = DecodeStripes(attributes, all_rows);
+
+  rows::PoolArgs& pool = args.pool;
+  pool.table.side.rows = pool.table.side.rows_per_matrix = all_rows;
+  pool.table.stripes = {0, static_cast<int32_t>(all_rows)};
+  pool.table.side.padding_id = pool.table.elsewhere_id = rows::kPadding;
+  DecodeFeatures(call, attributes, /*matrices=*/1, pool);
+  const int32_t pages = DecodeGradients(call, args);
+  const int32_t bags = pages * rows::GradientPages::kBags;
+
+  args.sort = DecodeSortSpace(call, pool.entry_count);
+  pool.entries = args.sort.entries;
+  pool.starts = call.Output("starts").Vector<int32_t>(bags);
+  pool.scales = DecodeScales(call.Output("scales"), bags);
+  pool.partials = DecodePartials(call, args.trained.width);
+  args.pages.width = args.trained.width;
+  args.pages.pages = reinterpret_cast<const void**>(
+      call.Output("pages").Vector<int32_t>(int64_t{2} * pages, sizeof(void*)));
+  return args;
 }
 
 }  // namespace jaxlp::ffi

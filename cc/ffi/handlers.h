@@ -63,6 +63,7 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_max_rows", Handle<Backend, DecodeMax>},
     Target{"jaxlp_spread_picks", Handle<Backend, DecodeSpread>},
     Target{"jaxlp_locate_slots", Handle<Backend, DecodeLocate>},
+    Target{"jaxlp_step_rows", Handle<Backend, DecodeStep>},
 };
 
 }  // namespace jaxlp::ffi

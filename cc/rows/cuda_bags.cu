@@ -148,10 +148,13 @@ void SumFromSlots(Queue& queue, const PoolArgs& args, const Fields&... fields_of
 
 }  // namespace
 
+const Scale* ListEntriesAndScales(Queue& queue, const PoolArgs& args) {
+  return FindScales(queue, args, ListEntries(queue, args, /*by_slot=*/args.shrinks != nullptr));
+}
+
 void Run(Queue& queue, const PoolArgs& args) {
   if (args.to.width == 0) return;
-  const Listing listing = ListEntries(queue, args, /*by_slot=*/args.shrinks != nullptr);
-  const Scale* scales = FindScales(queue, args, listing);
+  const Scale* scales = ListEntriesAndScales(queue, args);
   if (args.shrinks) return SumFromSlots<StoreSink>(queue, args, args.to, scales);
   StoreSums(queue, args.AsRuns(), args.table.side, args.to, scales);
 }

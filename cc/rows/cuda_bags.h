@@ -78,4 +78,7 @@ __device__ __forceinline__ void WalkBags(const rows::Bags& bags, rows::BagPlan p
   }
 }
 
+// Queues the launches that write `args.entries`. Returns the bags' scales, or null if none has one.
+const rows::Scale* ListEntriesAndScales(Queue& queue, const rows::PoolArgs& args);
+
 }  // namespace jaxlp::cuda

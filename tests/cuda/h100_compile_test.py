@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import pathlib
+import re
 
 import jax
 import numpy as np
@@ -94,6 +95,36 @@ class H100CompileTest(support.TestCase):
             ((256,), np.int32),
             donate_argnums=0,
         )
+
+    def test_step_that_sets_rows_and_returns_its_loss(self):
+        def step(table, ids):
+            rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32, size=100)
+            return jaxlp.set_rows(table, rows, np.ones((100, 64), F32)), values.sum()
+
+        self.check(
+            ["gather"], 2**22, step, ((10**7, 64), BF16), ((256,), np.int32), donate_argnums=0
+        )
+
+    @parameterized.parameters(False, True)
+    def test_table_step_is_two_calls_in_place(self, row_wise):
+        shapes = {f"t{i}": (10**6 + i, 128) for i in range(26)}
+        tables = jaxlp.TableSet(shapes, optimizer=jaxlp.optim.adam(0.1, row_wise=row_wise))
+        batch = dict.fromkeys(shapes, jax.ShapeDtypeStruct((2048, 32), np.int32))
+        batch["t0"] = jaxlp.Bags(*(jax.ShapeDtypeStruct([n], np.int32) for n in (65536, 2049)))
+
+        def step(state, batch):
+            return tables.update(state, batch, tables.lookup(state, batch), jax.random.key(0))
+
+        sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            (jax.eval_shape(tables.init, jax.random.key(0)), batch),
+        )
+        compiled = jax.jit(step, donate_argnums=0).lower(*types).compile()
+        calls = re.findall(r'custom_call_target="jaxlp_(\w+)"', compiled.as_text())
+        self.assertCountEqual(calls, ["pool_rows", "step_rows"])
+        # A row for each id would take 256 bytes.
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 26 * 65536 * 48)
 
     def test_linear_loss(self):
         step, head = (

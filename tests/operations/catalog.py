@@ -12,7 +12,7 @@ import optax
 from absl.testing import parameterized
 
 import jaxlp
-from tests import oracle, support
+from tests import oracle, support, table_oracle
 from tests.support import BF16, F32
 
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
@@ -128,6 +128,51 @@ def _draw_lookup(case):
     return {"table": case.normal((4, 3)), "ids": case.integers(7, 5) - 1}
 
 
+def _table_set(updates):
+    """Two features on one table. The result is their lookup, or the table after a step."""
+    features = {"fixed": ("t", "mean"), "ragged": ("t", "mean")}
+    options = {"learning_rate": 0.5, "eps": 1.0, "row_wise": True, "weight_decay": 0.5}
+
+    def batch(ids, weights=None):
+        return {"fixed": ids, "ragged": jaxlp.Bags(ids[0], np.int32([1, 3]), weights)}
+
+    def run(lookup, update, ids, weights=None, gradients=None):
+        if updates:
+            return update(batch(ids), {"fixed": gradients, "ragged": gradients[:1]})
+        pooled = lookup(batch(ids, weights))
+        return pooled["fixed"] + pooled["ragged"]
+
+    def function(api, table, **x):
+        optimizer = jaxlp.optim.adam(**options)
+        tables = api.TableSet({"t": (3, 2)}, features, optimizer=optimizer, dtype=table.dtype)
+        state = tables.from_arrays({"t": table})
+
+        def update(*arguments):
+            return tables.to_arrays(tables.update(state, *arguments))["t"]
+
+        return run(functools.partial(tables.lookup, state), update, **x)
+
+    def exact(table, **x):
+        tables = table_oracle.Tables({"t": table}, features, "adam", **options)
+        return run(tables.lookup, lambda *arguments: tables.update(*arguments)["t"], **x)
+
+    def draw(case):
+        x = {"table": case.normal((3, 2)), "ids": case.integers((2, 3), 4) - 1}
+        return x | (
+            {"gradients": _positive(case, (2, 2))} if updates else {"weights": _positive(case, 3)}
+        )
+
+    return Operation(
+        function,
+        exact,
+        draw,
+        ("table", "gradients" if updates else "weights"),
+        {"step_rows" if updates else "pool_rows"},
+        {"table": "3, 2", "ids": "b, n", "weights": "n", "gradients": "b, 2"},
+        None if updates else "weights of a mean",
+    )
+
+
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
 
 OPERATIONS = {
@@ -182,6 +227,8 @@ OPERATIONS = {
         set(),  # Only the CPU has a kernel for it.
         {"table": "v, d", "rows": "n", "values": "n, d"},
     ),
+    "table_set_lookup": _table_set(updates=False),
+    "table_set_update": _table_set(updates=True),
 }
 
 
@@ -226,6 +273,14 @@ def linear_job(tokens, depth, classes, head_dtype=BF16, more=None, **options):
     )
 
 
+_TABLES = jaxlp.TableSet({"a": (46000, 256), "b": (80, 256)}, optimizer=jaxlp.optim.sgd(1))
+
+
+def _looked_up_in_a_set(table, ids):
+    (group,) = jax.eval_shape(_TABLES.init, jax.random.key(0))["tables"]
+    return sum(_TABLES.lookup({"tables": {group: table}}, {"a": ids, "b": ids}).values())
+
+
 JOBS = {
     "cross_entropy": Job(
         jaxlp.cross_entropy,
@@ -249,6 +304,12 @@ JOBS = {
         lambda table, ids, weights: (table[ids] * weights[..., None]).sum(-2),
         _types(table=(50000, 256), ids=(1024, 16), weights=(1024, 16)),
         ("table", "weights"),
+    ),
+    "table_set_lookup": Job(
+        _looked_up_in_a_set,
+        lambda table, ids: table[ids].sum(-2) + table[ids + 46000].sum(-2),
+        _types(table=(46080, 256), ids=(1024, 16)),
+        ("table",),
     ),
     "take_rows": Job(
         lambda **x: jaxlp.take_rows(**x)[1],

@@ -24,6 +24,13 @@ def model(table, ids):
     return linear.sum() + loss
 
 
+def table_step(table, ids):
+    tables = jaxlp.TableSet({"t": table.shape}, optimizer=jaxlp.optim.adam(1))
+    state = tables.from_arrays({"t": table})
+    batch = {"t": jaxlp.Bags(ids, np.zeros((6, 4), np.int32), ids)}
+    return tables.update(state, batch, {"t": np.ones((6, 3, 8), F32)}, jax.random.key(0))
+
+
 def call(target, operands, results, aliases=None, **attributes):
     types = [jax.ShapeDtypeStruct(*result) for result in results]
     return jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*operands, **attributes)
@@ -43,7 +50,8 @@ def recorded_calls():
         return run
 
     def derivatives(table):
-        return jax.grad(model)(table, ids), jax.jvp(lambda t: model(t, ids), (table,), (table,))
+        tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
+        return jax.grad(model)(table, ids), tangents, table_step(table, ids)
 
     ids = np.zeros((6, 2), np.int32)
     with absltest.mock.patch.object(jax.ffi, "ffi_call", record):

@@ -174,6 +174,10 @@ JAXLP_INLINE __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   return FromLanes<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
 }
 
+inline __m512 _mm512_sqrt_ps(__m512 a) {
+  return FromLanes<__m512>([&](int i) { return std::sqrt(a[i]); });
+}
+
 // The upper product of each pair is added first, and each addition rounds.
 inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   Raise(jaxlp_emulated_dot);

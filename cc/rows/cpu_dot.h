@@ -1,0 +1,37 @@
+// Sums along a row on the CPU.
+#pragma once
+
+#include "cc/base/long_sum.h"
+#include "cc/cpu/convert.h"
+
+namespace jaxlp::cpu {
+namespace {
+
+// The columns whose products each lane can sum in one chain.
+constexpr int64_t kStretch = kLongestChain * kLanes;
+
+// The sum of `add(i, count, sum)`'s terms over the vectors of a row.
+template <typename Add>
+JAXLP_INLINE float SumAlongRow(int64_t width, Add add) {
+  Vec total = {};
+  Vec recent = {};
+  for (int64_t begin = 0; begin < width; begin += kStretch) {
+    Vec sum = {};
+    ForEachVector(begin, Min(begin + kStretch, width),
+                  [&](int64_t i, auto count) { sum = add(i, count, sum); });
+    if (__builtin_expect(width <= kStretch, true)) return SumOfLanes(sum);
+    recent += sum;
+    Carry(total, recent);
+  }
+  return SumOfLanes(total);
+}
+
+template <typename Left, typename Right>
+JAXLP_INLINE float Dot(const Left* left, const Right* right, int64_t width) {
+  return SumAlongRow(width, [&](int64_t i, auto count, Vec sum) {
+    return Arithmetic::Fma(Load(left + i, count), Load(right + i, count), sum);
+  });
+}
+
+}  // namespace
+}  // namespace jaxlp::cpu

@@ -1,0 +1,98 @@
+"""How a group, the tables of one width, shares one matrix. Users store it, so this may not change.
+
+The tables lie end to end in the order of their names, followed by zeros up to a multiple of
+`ROW_MULTIPLE`. Those rows are then dealt out like cards into `STRIPES` piles, which lie end to end
+in turn. So a device that holds a range of the matrix holds an even share of every table, and not a
+few whole ones that take most of a batch's ids.
+"""
+
+import dataclasses
+import json
+import math
+import zlib
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlp._core.arithmetic import positions
+from jaxlp._core.types import F32, Arrays, Size, resharded, spec_of
+from jaxlp._rows.plain_bags import striped
+from jaxlp._rows.rounding import noise
+from jaxlp._rows.types import BAD_ID, PADDING, Feature
+
+STRIPE_BITS = 6
+STRIPES = 2**STRIPE_BITS
+ROW_MULTIPLE = 1536  # The common counts of devices divide it: powers of two, and three times those.
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """`tables` holds each table's name and its count of rows, in the order of the names."""
+
+    width: int
+    tables: tuple[tuple[str, int], ...]
+
+    @property
+    def name(self) -> str:
+        """It changes with the tables, so that another set's state is never taken for this one's."""
+        return f"width{self.width}_{zlib.crc32(json.dumps(self.tables).encode()):08x}"
+
+    @property
+    def used_rows(self) -> int:
+        return sum(rows for _, rows in self.tables)
+
+    @property
+    def rows(self) -> int:
+        return max(math.ceil(self.used_rows / ROW_MULTIPLE), 1) * ROW_MULTIPLE
+
+    def spans(self) -> dict[str, range]:
+        """Each table's rows, before they are dealt out."""
+        spans = {}
+        first = 0
+        for name, rows in self.tables:
+            spans[name] = range(first, first + rows)
+            first += rows
+        return spans
+
+    def packed(self, arrays: Mapping[str, Array], dtype: np.dtype) -> Array:
+        zeros = jnp.zeros((self.rows - self.used_rows, self.width), dtype)
+        tables = [resharded(arrays[name]).astype(dtype) for name, _ in self.tables]
+        joined = jnp.concatenate([*tables, zeros])
+        return joined.reshape(-1, STRIPES, self.width).swapaxes(0, 1).reshape(joined.shape)
+
+    def unpacked(self, matrix: Array) -> Arrays:
+        stripes = resharded(matrix, (None, spec_of(matrix)[1])).reshape(STRIPES, -1, self.width)
+        arrays = {}
+        for name, span in self.spans().items():
+            turns = stripes[:, span.start // STRIPES : math.ceil(span.stop / STRIPES)]
+            skipped = span.start % STRIPES
+            joined = turns.swapaxes(0, 1).reshape(-1, self.width)
+            arrays[name] = joined[skipped : skipped + len(span)]
+        return arrays
+
+    def drawn(self, seeds: Array, dtype: np.dtype) -> Array:
+        """Tables from N(0, 1 / width). On a CPU, `jax.random` takes 16 bytes of scratch a value."""
+        stripe, turn = jnp.divmod(positions((self.rows, 1), 0), self.rows // STRIPES)
+        rows = turn * STRIPES + stripe
+        # One hash has too few states for a large table.
+        bits = noise(seeds[:2], rows, self.width) ^ noise(seeds[2:], rows, self.width)
+        uniform = ((bits >> 9).astype(F32) + 0.5) * 2**-22 - 1
+        normal = jax.lax.erf_inv(uniform) * math.sqrt(2 / self.width)
+        return jnp.where(rows < self.used_rows, normal, 0).astype(dtype)
+
+
+def stored_rows(ids: Array, span: range, group_rows: Size) -> Array:
+    """Where a group holds the rows that `ids` name in one of its tables."""
+    stored = striped(span.start + ids, group_rows, STRIPE_BITS)
+    invalid = jnp.where(ids == PADDING, ids, BAD_ID)
+    return jnp.where((ids >= 0) & (ids < len(span)), stored, invalid)
+
+
+def in_matrix(feature: Feature, group_rows: Size) -> Feature:
+    """The same bags, with ids that name the rows of the matrix as it is stored."""
+    assert feature.rows is not None
+    span = range(feature.first_row, feature.first_row + feature.rows)
+    return feature._replace(ids=stored_rows(feature.ids, span, group_rows), first_row=0, rows=None)

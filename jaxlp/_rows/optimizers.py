@@ -1,0 +1,184 @@
+"""SGD, Adagrad and Adam, as cases of one rule. cc/rows/optimizer.h is the kernels' form of it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlp._core import arguments
+from jaxlp._core.types import F32, Arrays, Shape
+
+Schedule: TypeAlias = Callable[[Array], ArrayLike]
+
+
+class Moment(NamedTuple):
+    """At each step it becomes `decay * moment + gain * term`."""
+
+    decay: float
+    gain: float
+
+    def stepped(self, moment: Array, term: Array) -> Array:
+        return self.decay * moment.astype(term.dtype) + self.gain * term
+
+    def correction(self, steps: Array) -> Array | float:
+        """Undoes the bias of an average that started from 0."""
+        if self.decay in (0, 1):
+            return 1.0
+        return -1 / jnp.expm1(steps * math.log(self.decay))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How a row moves, given its gradient `g` and the step's factors.
+
+    Attributes:
+      first: the moment of `g`, which then takes its place in the update.
+      second: the moment of `g**2`, whose root divides the update.
+      row_wise: the second moment is one number a row, from the mean of `g**2`.
+    """
+
+    weight_decay: float
+    first: Moment | None = None
+    second: Moment | None = None
+    eps: float = 0.0
+    row_wise: bool = False
+
+    def moment_shapes(self, rows: int, width: int) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {}
+        if self.first:
+            shapes["first_moments"] = (rows, width)
+        if self.second:
+            shapes["second_moments"] = (rows,) if self.row_wise else (rows, width)
+        return shapes
+
+    def stepped(self, rows: Arrays, gradient: Array, factors: Array) -> Arrays:
+        """Some rows of the tables and their moments after a step, before they are rounded."""
+        rate, first_correction, second_correction = factors.astype(gradient.dtype)
+        moved = {}
+        update = gradient
+        if self.first:
+            moved["first_moments"] = self.first.stepped(rows["first_moments"], gradient)
+            update = first_correction * moved["first_moments"]
+        if self.second:
+            squares = (gradient**2).mean(-1) if self.row_wise else gradient**2
+            moved["second_moments"] = self.second.stepped(rows["second_moments"], squares)
+            scale = _inverse_root(second_correction * moved["second_moments"], self.eps)
+            update *= scale[:, None] if self.row_wise else scale
+        weights = rows["tables"].astype(gradient.dtype)
+        if self.weight_decay:
+            update += self.weight_decay * weights
+        return moved | {"tables": weights - rate * update}
+
+
+def _inverse_root(squares: Array, eps: float) -> Array:
+    """`1 / (sqrt(squares) + eps)`, or 0 where that divides by 0. Its derivative stays finite."""
+    zero = squares == 0
+    inverse = 1 / (jnp.sqrt(jnp.where(zero, 1, squares)) + eps)
+    return jnp.where(zero, 1 / eps if eps else 0, inverse)
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """What `sgd`, `adagrad` and `adam` return. It is hashable, and its fields are private."""
+
+    learning_rate: float | Schedule
+    rule: Rule
+
+    def factors(self, step: Array) -> Array:
+        """The learning rate and each moment's correction, after `step` earlier steps."""
+        given = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+        rate = arguments.real_array("learning_rate", given)
+        if rate.ndim != 0:
+            raise ValueError(f"learning_rate must return a scalar; got shape {rate.shape}")
+        steps = step.astype(F32) + 1
+        moments = self.rule.first, self.rule.second
+        corrections = [moment.correction(steps) if moment else 1.0 for moment in moments]
+        return jnp.stack([rate.astype(F32), *corrections], dtype=F32)
+
+
+def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimizer:
+    """Gradient descent: `w -= learning_rate * (g + weight_decay * w)`.
+
+    Args:
+      learning_rate: a number, or a function of the count of earlier steps, such as an optax
+        schedule.
+      weight_decay: like the rest of the update, it moves only the rows that a batch names.
+    """
+    return Optimizer(_rate(learning_rate), Rule(_not_negative("weight_decay", weight_decay)))
+
+
+def adagrad(
+    learning_rate: float | Schedule,
+    *,
+    eps: float = 1e-8,
+    row_wise: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Adagrad: `s += g**2`, and `g / (sqrt(s) + eps)` takes the place of `g` in `sgd`.
+
+    Args:
+      learning_rate: as in `sgd`.
+      eps: added to the root.
+      row_wise: `s` is one number a row, from the mean of `g**2`.
+      weight_decay: as in `sgd`.
+    """
+    rule = Rule(
+        weight_decay=_not_negative("weight_decay", weight_decay),
+        second=Moment(decay=1.0, gain=1.0),
+        eps=_not_negative("eps", eps),
+        row_wise=arguments.flag("row_wise", row_wise),
+    )
+    return Optimizer(_rate(learning_rate), rule)
+
+
+def adam(
+    learning_rate: float | Schedule,
+    *,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    row_wise: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Adam, whose moments move only when a batch names their row.
+
+    The bias is corrected by the count of all steps, whichever rows they named.
+
+    Args:
+      learning_rate: as in `sgd`.
+      b1: the decay of the first moment, in `[0, 1)`.
+      b2: the decay of the second moment, in `[0, 1)`.
+      eps: added to the root of the corrected second moment.
+      row_wise: the second moment is one number a row, from the mean of `g**2`.
+      weight_decay: as in `sgd`, so it is decoupled as in AdamW.
+    """
+    rule = Rule(
+        weight_decay=_not_negative("weight_decay", weight_decay),
+        first=_average("b1", b1),
+        second=_average("b2", b2),
+        eps=_not_negative("eps", eps),
+        row_wise=arguments.flag("row_wise", row_wise),
+    )
+    return Optimizer(_rate(learning_rate), rule)
+
+
+def _rate(value: float | Schedule) -> float | Schedule:
+    return value if callable(value) else _not_negative("learning_rate", value)
+
+
+def _not_negative(name: str, value: object) -> float:
+    number = arguments.number(name, value)
+    if number < 0:
+        raise ValueError(f"{name} must not be negative; got {value!r}")
+    return number
+
+
+def _average(name: str, value: object) -> Moment:
+    decay = arguments.number(name, value)
+    if not 0 <= decay < 1:
+        raise ValueError(f"{name} must be in [0, 1); got {value!r}")
+    return Moment(decay, gain=1 - decay)

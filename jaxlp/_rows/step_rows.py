@@ -1,0 +1,102 @@
+"""The operation that steps the rows of a group of tables, and their moments, in one call."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.partitioning import ShardedOperation
+from jaxlp._core.signature import Result, Shard, Signature
+from jaxlp._core.types import INT32, Arrays, Types, omit, pick, resharded, spec_of, sum_dtype
+from jaxlp._rows import step_kernel
+from jaxlp._rows.features import (
+    Bags,
+    BatchAxes,
+    Reading,
+    as_operands,
+    features_of,
+    listed,
+    numbered,
+)
+from jaxlp._rows.optimizers import Rule
+from jaxlp._rows.step_kernel import PARTS, Step
+
+
+def step_rows(
+    state: Arrays,
+    rule: Rule,
+    readings: tuple[Reading, ...],
+    batch: Sequence[Bags],
+    gradients: Sequence[Array],
+    factors: Array,
+    seeds: Array | None,
+) -> Arrays:
+    """`state` holds a group's matrix and its moments, and so does the result."""
+    operands = as_operands(batch, sum_dtype(state["tables"].dtype, gradients[0].dtype))
+    operands |= numbered("gradient", gradients)
+    found = StepRows(readings, rule)(**state, **operands, factors=factors, seeds=seeds)
+    return {part: resharded(found[part], spec_of(array)) for part, array in state.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class StepRows(ShardedOperation):
+    """Steps `tables` and any moments by each feature's `gradient`. `seeds` round stochastically."""
+
+    readings: tuple[Reading, ...]
+    rule: Rule
+
+    def signature(self, x: Types) -> Signature:
+        state = {part: ("rows", "width")[: t.ndim] for part, t in pick(x, PARTS).items()}
+        batch = BatchAxes(features_of(x, self.readings))
+        gradients = numbered("gradient", [(*bags, "width") for bags in batch.bags])
+        shared = batch.operands | {"factors": ("factor",), "seeds": ("seed",)}
+        # Every shard of the table sees the whole batch, so that each row takes one step.
+        whole = (*batch.inner, *(axis for axes in shared.values() for axis in axes))
+        return Signature(
+            state | gradients | shared,
+            {part: Result(axes, x[part].dtype) for part, axes in state.items()},
+            whole,
+            moves={"width": "rows"} if self.rule.row_wise else {},
+        )
+
+    def run(self, shard: Shard, x: Arrays) -> Arrays:
+        rows = shard.split("rows")
+        step = self._step(x, rows.total)
+        if rows.axes:
+            step = step._replace(first_row=jnp.array([rows.start], INT32))
+        if step.seeds is not None:
+            corner = jnp.array([rows.start, shard.split("width").start], INT32)
+            step = step._replace(seeds=step.seeds + corner)
+        return step_kernel.step_rows(shard, pick(x, PARTS), step)
+
+    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+        def in_plain_jax(moving: Arrays) -> Arrays:
+            whole = jax.tree.map(resharded, x | moving)
+            step = self._step(whole, x["tables"].shape[0])
+            return step_kernel.step_rows.stand_in(pick(whole, PARTS), step)
+
+        y = self(**x)
+        _, dy = jax.jvp(in_plain_jax, (pick(x, dx),), (dx,))
+        return y, {part: resharded(dy[part], spec_of(y[part])) for part in y}
+
+    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        raise TypeError("a TableSet's update is not a linear function; use jax.vjp")
+
+    def batch(self, batch: Batch) -> Mapped:
+        mapped = pick(batch.along(0, shared=batch.operands), batch.axes)
+        # A loop cannot run along a sharded axis.
+        mapped = {name: resharded(x, (None, *spec_of(x)[1:])) for name, x in mapped.items()}
+        step = functools.partial(self, **omit(batch.operands, mapped))
+        found = jax.lax.map(lambda example: step(**example), mapped)
+        return Mapped(
+            {n: resharded(x, (batch.mesh_axis, *spec_of(x)[1:])) for n, x in found.items()}
+        )
+
+    def _step(self, x: Arrays, all_rows: int) -> Step:
+        gradients = listed("gradient", x, len(self.readings))
+        features = features_of(x, self.readings)
+        return Step(self.rule, features, gradients, x["factors"], x.get("seeds"), all_rows)

@@ -1,0 +1,130 @@
+"""Checks of what a `TableSet` is given."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxlp._core import arguments
+from jaxlp._core.arguments import Data
+from jaxlp._core.types import Arrays, Shape
+from jaxlp._rows.embedding_bag import check_bags
+from jaxlp._rows.features import Bags
+from jaxlp._rows.group import Group
+from jaxlp._rows.types import PADDING
+
+
+def _require_mapping(name: str, value: object) -> None:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} must be a mapping whose keys are strings; got {value!r:.80}")
+
+
+def _require_keys(
+    name: str, value: Mapping[str, Any], keys: Collection[str], why: str = ""
+) -> None:
+    _require_mapping(name, value)
+    if set(value) != set(keys):
+        raise ValueError(f"{name} must have the keys {sorted(keys)}; got {sorted(value)}{why}")
+
+
+def _pair(name: str, value: Any, described: str) -> Sequence[Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair {described}; got {value!r}")
+    return value
+
+
+def check_shapes(shapes: Mapping[str, tuple[int, int]]) -> tuple[Group, ...]:
+    _require_mapping("shapes", shapes)
+    of_width: dict[int, list[tuple[str, int]]] = {}
+    for table in sorted(shapes):
+        name = f"shapes[{table!r}]"
+        sizes = _pair(name, shapes[table], "(rows, width)")
+        rows, width = (arguments.optional_integer(name, size) for size in sizes)
+        if rows is None or width is None or rows < 0 or width < 1:
+            raise ValueError(f"{name} must have rows >= 0 and width >= 1; got {shapes[table]}")
+        arguments.check_count(name, width, "columns")
+        of_width.setdefault(width, []).append((table, rows))
+    groups = tuple(Group(width, tuple(tables)) for width, tables in sorted(of_width.items()))
+    for group in groups:
+        arguments.check_count("shapes", group.rows, f"rows of width {group.width}")
+    return groups
+
+
+def check_features(
+    features: Mapping[str, tuple[str, str]] | None, tables: Collection[str]
+) -> tuple[tuple[str, tuple[str, str]], ...]:
+    """Returns them in the order of their tables, which is the order of their rows."""
+    if features is None:
+        features = {table: (table, "sum") for table in tables}
+    _require_mapping("features", features)
+    checked = []
+    for feature, entry in features.items():
+        name = f"features[{feature!r}]"
+        table, mode = _pair(name, entry, "(table, mode)")
+        arguments.choice(f"the table of {name}", table, *tables)
+        arguments.choice(f"the mode of {name}", mode, "sum", "mean", "sqrtn")
+        checked.append((table, feature, mode))
+    return tuple((feature, (table, mode)) for table, feature, mode in sorted(checked))
+
+
+def check_batch(
+    batch: Mapping[str, Data | Bags], features: Mapping[str, tuple[str, str]]
+) -> dict[str, Bags]:
+    _require_mapping("batch", batch)
+    checked = {}
+    for feature, entry in batch.items():
+        if feature not in features:
+            raise ValueError(f"batch must have keys among {sorted(features)}; got {feature!r}")
+        bags = entry if isinstance(entry, Bags) else Bags(entry)
+        try:
+            ids, _ = arguments.indices("ids", bags.ids, PADDING)
+            checked[feature] = Bags(ids, *check_bags(ids, bags.offsets, bags.weights, "sum"))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"batch[{feature!r}]: {error}") from None
+    return checked
+
+
+def check_floats(name: str, arrays: Mapping[str, Data], shapes: Mapping[str, Shape]) -> Arrays:
+    _require_keys(name, arrays, shapes)
+    checked = {key: arguments.float_array(f"{name}[{key!r}]", arrays[key]) for key in shapes}
+    for key, shape in shapes.items():
+        if checked[key].shape != shape:
+            raise ValueError(f"{name}[{key!r}] must have shape {shape}; got {checked[key].shape}")
+    return checked
+
+
+def check_state(name: str, state: Any, types: Any) -> Any:
+    """`types` is a `ShapeDtypeStruct`, or dictionaries of them."""
+    if isinstance(types, Mapping):
+        _require_keys(name, state, types, ". Is it the state of other tables or another optimizer?")
+        return {key: check_state(f"{name}[{key!r}]", state[key], types[key]) for key in types}
+    array = arguments.real_array(name, state)
+    if (array.shape, array.dtype) != (types.shape, types.dtype):
+        raise ValueError(
+            f"{name} must be {types.dtype} of shape {types.shape}; "
+            f"got {array.dtype} of shape {array.shape}"
+        )
+    return array
+
+
+def check_tables(state: Mapping[str, Any], types: Mapping[str, Any]) -> Arrays:
+    """Whatever else the state holds, if anything."""
+    _require_mapping("state", state)
+    return check_state("state['tables']", state.get("tables"), types["tables"])
+
+
+def check_sharding(wish: jax.P | jax.NamedSharding | None) -> jax.NamedSharding | None:
+    if wish is None:
+        return None
+    if isinstance(wish, jax.P):
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            raise ValueError(
+                f"out_sharding must be a NamedSharding where no mesh is set; got {wish}"
+            )
+        wish = jax.NamedSharding(mesh, wish)
+    if not isinstance(wish, jax.NamedSharding):
+        raise TypeError(f"out_sharding must be a spec, a NamedSharding or None; got {wish!r}")
+    if len(wish.spec) > 2:
+        raise ValueError(f"out_sharding must be that of a [rows, width] table; got {wish.spec}")
+    return wish

@@ -1,0 +1,269 @@
+"""Many tables, looked up and updated together."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
+
+from jaxlp._core import arguments
+from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.types import F32, INT32, Arrays, Shape, Spec, mesh_axes, sum_dtype
+from jaxlp._rows import table_arguments
+from jaxlp._rows.features import Bags, Reading, shape_of_bags
+from jaxlp._rows.group import Group
+from jaxlp._rows.optimizers import Optimizer
+from jaxlp._rows.pool_features import pool_features
+from jaxlp._rows.rounding import mix, seeds_of
+from jaxlp._rows.step_rows import step_rows
+
+State: TypeAlias = dict[str, Any]
+Sharding: TypeAlias = jax.P | jax.NamedSharding
+
+_Tree = TypeVar("_Tree")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class TableSet:
+    """Embedding tables with a fused optimizer. A step makes two calls for each width.
+
+    The set is static and hashable. Its arrays are in a separate `state`, which is a dictionary.
+
+    Args:
+      shapes: each table's name and its `(rows, width)`.
+      features: each feature's name and its `(table, mode)`, where `mode` is `"sum"`, `"mean"` or
+        `"sqrtn"`. Features may share a table. By default each table is one `"sum"` feature.
+      optimizer: one from `jaxlp.optim`.
+      dtype: the type of the tables. Their moments are f32.
+
+    Example:
+      >>> tables = jaxlp.TableSet({"item": (3, 1)}, optimizer=jaxlp.optim.sgd(0.5))
+      >>> state = tables.from_arrays({"item": [[1.0], [2.0], [4.0]]})
+      >>> batch = {"item": [[0, 2], [2, -1]]}
+      >>> tables.lookup(state, batch)["item"].tolist()
+      [[5.0], [4.0]]
+      >>> state = tables.update(state, batch, {"item": jnp.ones((2, 1))})
+      >>> tables.to_arrays(state)["item"].tolist()
+      [[0.5], [2.0], [3.0]]
+    """
+
+    optimizer: Optimizer
+    dtype: np.dtype
+    _groups: tuple[Group, ...]
+    _features: tuple[tuple[str, tuple[str, str]], ...]
+
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, int]],
+        features: Mapping[str, tuple[str, str]] | None = None,
+        *,
+        optimizer: Optimizer,
+        dtype: DTypeLike = jnp.bfloat16,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must come from jaxlp.optim; got {type(optimizer).__name__}")
+        define = functools.partial(object.__setattr__, self)
+        define("optimizer", optimizer)
+        define("dtype", arguments.float_dtype("dtype", dtype))
+        define("_groups", table_arguments.check_shapes(shapes))
+        define("_features", table_arguments.check_features(features, shapes))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Each table's `(rows, width)`."""
+        return {name: (rows, group.width) for group in self._groups for name, rows in group.tables}
+
+    @property
+    def features(self) -> dict[str, tuple[str, str]]:
+        """Each feature's `(table, mode)`."""
+        return dict(self._features)
+
+    def init(self, key: Array, out_sharding: Sharding | None = None) -> State:
+        """Returns a state whose tables are drawn from N(0, 1 / width), and whose moments are 0.
+
+        Args:
+          key: a PRNG key.
+          out_sharding: the spec or `NamedSharding` of a `[rows, width]` table. It does not change
+            the values.
+        """
+        seeds = seeds_of(key, 4 * len(self._groups)).reshape(-1, 4)
+        return self._placed(TableSet._drawn, seeds, table_arguments.check_sharding(out_sharding))
+
+    def from_arrays(
+        self, arrays: Mapping[str, Data], out_sharding: Sharding | None = None
+    ) -> State:
+        """Returns a state with a copy of these tables, and moments of 0. See `init`."""
+        checked = table_arguments.check_floats("arrays", arrays, self.shapes)
+        return self._placed(TableSet._packed, checked, table_arguments.check_sharding(out_sharding))
+
+    def to_arrays(self, state: State) -> Arrays:
+        """Returns a copy of each table, as `[rows, width]`."""
+        return self._unpacked(table_arguments.check_tables(state, self._types()))
+
+    def lookup(
+        self, state: State, batch: Mapping[str, Data | Bags], dtype: DTypeLike | None = None
+    ) -> Arrays:
+        """Pools each feature's bags as `embedding_bag` does, and is as differentiable.
+
+        Args:
+          state: only its `"tables"` are read.
+          batch: for any of the features, `[..., L]` ids or `Bags`. An id of -1 is padding. Any
+            other outside the feature's own table makes its bag NaN.
+          dtype: the results' type, by default the tables'.
+
+        Returns:
+          For each feature of the batch, `[..., width]` values.
+        """
+        return self._lookup(
+            table_arguments.check_tables(state, self._types()),
+            table_arguments.check_batch(batch, self.features),
+            arguments.float_dtype("dtype", self.dtype if dtype is None else dtype),
+        )
+
+    def update(
+        self,
+        state: State,
+        batch: Mapping[str, Data | Bags],
+        gradients: Mapping[str, Data],
+        key: Array | None = None,
+    ) -> State:
+        """Moves each row that the batch names, once. In place if `state` is donated.
+
+        A row's gradient is summed in f32 over all its uses, and the row is rounded once.
+
+        Args:
+          state: from `init`, `from_arrays` or an earlier update.
+          batch: as in `lookup`. Padding, bad ids and bags with bad offsets move no row.
+          gradients: those of the results of `lookup`.
+          key: a PRNG key. With one, 16-bit tables are rounded stochastically, so that updates
+            smaller than their spacing still move them on average. The step count is mixed into it,
+            so one key can serve every step.
+
+        Returns:
+          The new state.
+        """
+        state = table_arguments.check_state("state", state, self._types())
+        bags = table_arguments.check_batch(batch, self.features)
+        shapes = {
+            name: (*shape_of_bags(bags[name]), group.width)
+            for group, readings in self._readings(bags)
+            for name in readings
+        }
+        checked = table_arguments.check_floats("gradients", gradients, shapes)
+        return self._update(state, bags, checked, None if key is None else seeds_of(key))
+
+    # What `jaxlp.reference` replaces.
+    _pool_features = staticmethod(pool_features)
+    _step_rows = staticmethod(step_rows)
+
+    @compiled("self", "dtype")
+    def _lookup(self, tables: Arrays, batch: dict[str, Bags], dtype: np.dtype) -> Arrays:
+        pooled: Arrays = {}
+        for group, readings in self._readings(batch):
+            bags = [batch[name] for name in readings]
+            found = self._pool_features(tables[group.name], tuple(readings.values()), bags, dtype)
+            pooled.update(zip(readings, found, strict=True))
+        return pooled
+
+    @compiled("self")
+    def _update(
+        self, state: State, batch: dict[str, Bags], gradients: Arrays, seeds: Array | None
+    ) -> State:
+        step = state["step"]
+        factors = self.optimizer.factors(step)
+        stepped = {part: dict(state[part]) for part in state if part != "step"}
+        for group, readings in self._readings(batch):
+            dtypes = {gradients[name].dtype for name in readings}
+            common = dtypes.pop() if len(dtypes) == 1 else sum_dtype(*dtypes)
+            found = self._step_rows(
+                {part: state[part][group.name] for part in stepped},
+                self.optimizer.rule,
+                tuple(readings.values()),
+                [batch[name] for name in readings],
+                [gradients[name].astype(common) for name in readings],
+                factors,
+                None if seeds is None else _own_seeds(seeds, step, group.width),
+            )
+            for part, array in found.items():
+                stepped[part][group.name] = array
+        return stepped | {"step": jnp.minimum(step, arguments.MAX_COUNT - 1) + 1}
+
+    def _readings(self, batch: Mapping[str, Bags]) -> Iterator[tuple[Group, dict[str, Reading]]]:
+        """Each group that the batch reads, and how each of its features does."""
+        for group in self._groups:
+            spans = group.spans()
+            readings = {
+                name: Reading(spans[table], mode)
+                for name, (table, mode) in self._features
+                if name in batch and table in spans
+            }
+            if readings:
+                yield group, readings
+
+    def _types(self) -> State:
+        """The layout of a state."""
+        types: State = {"step": jax.ShapeDtypeStruct((), INT32), "tables": {}}
+        for group in self._groups:
+            moments = self.optimizer.rule.moment_shapes(group.rows, group.width)
+            shapes: dict[str, Shape] = {"tables": (group.rows, group.width), **moments}
+            for part, shape in shapes.items():
+                dtype = self.dtype if part == "tables" else F32
+                types.setdefault(part, {})[group.name] = jax.ShapeDtypeStruct(shape, dtype)
+        return types
+
+    def _started(self, tables: Arrays) -> State:
+        zeros = jax.tree.map(lambda type_: jnp.zeros(type_.shape, type_.dtype), self._types())
+        return zeros | {"tables": tables}
+
+    def _drawn(self, seeds: Array) -> State:
+        pairs = zip(self._groups, seeds, strict=True)
+        return self._started({group.name: group.drawn(own, self.dtype) for group, own in pairs})
+
+    def _packed(self, arrays: Arrays) -> State:
+        return self._started({g.name: g.packed(arrays, self.dtype) for g in self._groups})
+
+    @compiled("self")
+    def _unpacked(self, tables: Arrays) -> Arrays:
+        found = [group.unpacked(tables[group.name]) for group in self._groups]
+        return {name: array for arrays in found for name, array in arrays.items()}
+
+    @compiled("self", "make", "sharding")
+    def _placed(
+        self,
+        make: Callable[["TableSet", _Tree], State],
+        source: _Tree,
+        sharding: jax.NamedSharding | None,
+    ) -> State:
+        """Each device makes only its own part of the state."""
+        if sharding is None:
+            return make(self, source)
+        mesh = sharding.mesh
+
+        def shardings(spec: Spec, on: Mesh | AbstractMesh) -> State:
+            return jax.tree.map(
+                lambda t: jax.NamedSharding(on, jax.P(*spec[: t.ndim])), self._types()
+            )
+
+        def constrained(source: _Tree) -> State:
+            on = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
+            return jax.lax.with_sharding_constraint(make(self, source), shardings(spec, on))
+
+        spec = tuple(sharding.spec)
+        if not mesh.explicit_axes:
+            return constrained(source)
+        explicit = tuple(
+            tuple(axis for axis in mesh_axes(entry) if axis in mesh.explicit_axes) for entry in spec
+        )
+        return jax.sharding.auto_axes(constrained, out_sharding=shardings(explicit, mesh))(source)
+
+
+def _own_seeds(seeds: Array, step: Array, width: int) -> Array:
+    """Other seeds for each step and each group."""
+    salt = mix(mix(step.view(jnp.uint32)) + np.uint32(width))
+    return mix(seeds.view(jnp.uint32) + salt).view(INT32)

@@ -1,0 +1,172 @@
+"""The kernels of a `TableSet`, against float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from jaxlp import Bags
+from tests import oracle, support, table_oracle
+from tests.support import BF16, F16, F32
+
+KERNELS = ["pool_rows", "step_rows"]
+ROWS = {"small": 7, "large": 1700, "unused": 3}
+FEATURES = {
+    "plain": ("large", "sum"),
+    "weighted": ("small", "sqrtn"),
+    "ragged": ("large", "mean"),
+    "lists": ("large", "sqrtn"),
+    "padded": ("small", "mean"),
+}
+
+
+def step(tables, state, batch, gradients, key=None):
+    return tables.lookup(state, batch), tables.update(state, batch, gradients, key)
+
+
+class TableSetTestCase(support.TestCase):
+    def problem(self, width, dtype, optimizer, api=jaxlp, features=FEATURES, **options):
+        """A set, its state, and its oracle."""
+        arrays = {name: self.normal((rows, width), dtype, mean=1) for name, rows in ROWS.items()}
+        tables = api.TableSet(
+            {name: array.shape for name, array in arrays.items()},
+            features,
+            optimizer=getattr(jaxlp.optim, optimizer)(**options),
+            dtype=dtype,
+        )
+        exact = table_oracle.Tables(arrays, features, optimizer, **options)
+        return tables, tables.from_arrays(arrays), exact
+
+    def weights(self, shape):
+        return 0.5 + self.rng.random(shape, F32)
+
+    def batch(self):
+        offsets = np.int32([[0, 0, 9, 30], [2, 3, 3, 21]])
+        return {
+            "plain": 17 * self.integers((2, 150, 3), 100),  # More bags than one block of them.
+            "weighted": Bags(self.integers((9, 4), 8) - 1, weights=self.weights((9, 4))),
+            "ragged": Bags(
+                self.integers(400, 1701) - 1, np.int32([3, 4, 4, 390]), self.weights(400)
+            ),
+            "lists": Bags(self.integers((2, 30), 41) - 1, offsets),
+            "padded": np.maximum(self.integers((5, 2), 10) - 3, -1),
+        }
+
+    def gradients(self, exact, batch, dtype=F32):
+        pooled = exact.lookup(batch)
+        return {n: self.normal(x.shape, dtype, mean=1, scale=0.3) for n, x in pooled.items()}
+
+    def check_step(self, run, state, exact, batch, gradients):
+        """The oracle goes on from the rounded tables, so that each step is judged by itself."""
+        pooled, state = run(state, batch, gradients)
+        for name, expected in exact.lookup(batch).items():
+            self.assert_close(pooled[name], expected)
+        exact.update(batch, gradients)
+        (table,) = state["tables"].values()
+        self.assert_close(table, table_oracle.as_stored(exact.arrays))
+        for part, expected in (("first_moments", exact.first), ("second_moments", exact.second)):
+            for moment in state.get(part, {}).values():
+                columns = slice(None) if moment.ndim == 2 else 0
+                self.assert_close(moment, table_oracle.as_stored(expected)[:, columns], dtype=F32)
+        exact.arrays = {n: oracle.f64(x) for n, x in run.tables.to_arrays(state).items()}
+        self.assertEqual(state["step"], exact.steps)
+        return state
+
+    def compiled(self, tables, *arguments, kernels=KERNELS):
+        lowered = jax.jit(functools.partial(step, tables)).lower(*arguments)
+        self.assertSameElements(support.kernels_in(lowered.as_text()), kernels)
+        run = functools.partial(lowered.compile())
+        run.tables = tables
+        return run
+
+
+class StepTest(TableSetTestCase):
+    # Widths of whole vectors and packs, of half packs, of neither, and of more than a warp's packs.
+    @parameterized.parameters(
+        (32, F16, F32, "adagrad", {"row_wise": True}),
+        (12, BF16, BF16, "adagrad", {"eps": 0.1, "weight_decay": 0.2}),
+        (19, F32, F16, "adam", {"b1": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+        (264, BF16, BF16, "adam", {"row_wise": True, "b2": 0.9}),
+        (37, F32, F32, "adagrad", {"row_wise": True}),
+        (8, F16, F16, "sgd", {"weight_decay": 0.5}),
+    )
+    def test_steps_with_each_pair_of_dtypes(self, width, dtype, gradient_dtype, optimizer, options):
+        tables, state, exact = self.problem(
+            width, dtype, optimizer, learning_rate=lambda step: 0.05 / (1 + step), **options
+        )
+        batches = [self.batch() for _ in range(3)]
+        gradients = [self.gradients(exact, batch, gradient_dtype) for batch in batches]
+        run = self.compiled(tables, state, batches[0], gradients[0])
+        for arguments in zip(batches, gradients, strict=True):
+            state = self.check_step(run, state, exact, *arguments)
+
+    def check_batch(self, batch, features=FEATURES, apis=(jaxlp,)):
+        """Adam with decay moves any row that it visits, even with no gradient."""
+        for api in apis:
+            options = {"learning_rate": 0.1, "weight_decay": 0.5, "row_wise": True}
+            tables, state, exact = self.problem(8, F32, "adam", api, features, **options)
+            gradients = self.gradients(exact, batch)
+            kernels = KERNELS if api is jaxlp else []
+            run = self.compiled(tables, state, batch, gradients, kernels=kernels)
+            self.check_step(run, state, exact, batch, gradients)
+
+    def test_empty_and_all_padding_features(self):
+        none = np.zeros(0, np.int32)
+        batch = {
+            "plain": np.zeros((0, 3), np.int32),
+            "weighted": np.zeros((4, 0), np.int32),
+            "ragged": Bags(none, [0, 0]),
+            "lists": Bags([1, 2], [1]),
+            "padded": np.full((3, 2), -1),
+        }
+        self.check_batch(batch, apis=(jaxlp, jaxlp.reference))
+
+    def test_bad_ids_and_offsets_and_zero_weights(self):
+        """The tables lie end to end, so an id past one table's end would land in the next."""
+        batch = {
+            "plain": np.int32([[1700, 1], [2, -2], [3, 2**31 - 1], [4, -(2**31)], [5, 1699]]),
+            "weighted": Bags(
+                np.int32([[7, 0], [1, 2], [3, 4]]), None, F32.type([[1, 2], [0, 0], [0, 1]])
+            ),
+            "ragged": Bags(np.arange(10, 22), np.int32([1, 5, 2, 4, 6, 8, 13, 9, 11, -1])),
+            "lists": Bags(np.int32([[30, 31], [32, 33]]), np.int32([[0, 3], [0, 1]])),
+            "padded": Bags(np.int32([[5, 6], [6, 9]]), None, F32.type([[1, -1], [1, 3]])),
+        }
+        self.check_batch(batch, apis=(jaxlp, jaxlp.reference))
+
+    def test_one_hot_id_over_many_slices(self):
+        offsets = np.int32([0, 1, 9000])
+        ragged = Bags(np.full(9000, 5), offsets, self.weights(9000))
+        self.check_batch({"plain": np.full((5000, 4), 5), "ragged": ragged})
+
+    def test_more_features_than_one_launch_describes(self):
+        features = {f"f{i}": ("large", ("sum", "mean")[i % 2]) for i in range(70)}
+        batch = {name: self.integers((i % 3, 2), 1700) for i, name in enumerate(features)}
+        self.check_batch(batch, features)
+
+    @parameterized.parameters((BF16, 24), (F16, 13))
+    def test_key_decides_the_bits(self, dtype, width):
+        """The sums are exact, so every back end rounds the same values, as the reference does."""
+        rows, spacing = 256, float(jnp.finfo(dtype).eps)
+        batch = {"t": np.arange(rows)[:, None]}
+        gradients = {"t": np.full((rows, width), -spacing / 4, F32)}
+
+        def moves(api, seed, step=0):
+            tables = api.TableSet({"t": (rows, width)}, optimizer=jaxlp.optim.sgd(1), dtype=dtype)
+            state = tables.from_arrays({"t": np.ones((rows, width))}) | {"step": np.int32(step)}
+            state = tables.update(state, batch, gradients, jax.random.key(seed))
+            return (oracle.f64(tables.to_arrays(state)["t"]) - 1) / spacing
+
+        first = moves(jaxlp, 0)
+        self.assert_same(moves(jaxlp.reference, 0), first)
+        self.assertSameElements(np.unique(first), [0, 1])
+        self.assertAlmostEqual(first.mean(), 0.25, delta=4 * np.sqrt(0.25 * 0.75 / first.size))
+        for other in (moves(jaxlp, 1), moves(jaxlp, 0, step=1)):
+            self.assertBetween(np.mean(first != other), 0.33, 0.42)  # 3/8 if independent.
+
+
+if __name__ == "__main__":
+    absltest.main()

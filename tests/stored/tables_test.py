@@ -1,0 +1,73 @@
+"""States of a `TableSet` that an earlier release stored must go on meaning the same.
+
+tables1/make.py shows how they were made. A failure here is never mended by making them again.
+"""
+
+import functools
+import os
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from tests import oracle, support, table_oracle
+from tests.stored.tables1 import make
+from tests.stored.tables1.make import BATCH, GRADIENTS
+from tests.support import F16, F32
+
+
+def load_state(optimizer):
+    state = {}
+    with np.load(make.FOLDER / f"{optimizer}.npz") as stored:
+        for name, array in stored.items():
+            part, _, group = name.partition(".")
+            state[part] = state.get(part, {}) | {group: array} if group else array
+    return state
+
+
+def load_function(name):
+    return jax.export.deserialize(bytearray((make.FOLDER / f"{name}.bin").read_bytes()))
+
+
+def step(tables, state, batch, gradients):
+    return tables.lookup(state, batch), tables.update(state, batch, gradients)
+
+
+class Tables1Test(support.TestCase):
+    def check_resumes(self, optimizer, run):
+        tables, state = make.table_set(optimizer), load_state(optimizer)
+        exact = table_oracle.Tables(
+            make.ARRAYS, make.FEATURES, optimizer, **make.OPTIMIZERS[optimizer]
+        )
+        arrays = tables.to_arrays(state)
+        for name, expected in exact.update(BATCH, GRADIENTS).items():
+            self.assert_close(arrays[name], expected, dtype=F16)
+
+        exact.arrays = jax.tree.map(oracle.f64, arrays)
+        gradients = jax.tree.map(lambda x: x[::-1] / 2, GRADIENTS)
+        pooled, state = run(state, BATCH, gradients)
+        for name, expected in exact.lookup(BATCH).items():
+            self.assert_close(pooled[name], expected)
+        for name, expected in exact.update(BATCH, gradients).items():
+            self.assert_close(tables.to_arrays(state)[name], expected)
+
+    @parameterized.parameters(*make.OPTIMIZERS)
+    def test_training_resumes(self, optimizer):
+        self.check_resumes(optimizer, jax.jit(functools.partial(step, make.table_set(optimizer))))
+
+    def test_exported_step(self):
+        function = load_function("step")
+        self.assertEqual(support.kernels_in(function.mlir_module()), {"pool_rows", "step_rows"})
+        self.check_resumes("adam", function.call)
+
+    @absltest.skipIf(os.environ.get("JAXLP_TEST_EMULATOR"), "only the CPU has jaxlp_set_rows")
+    def test_exported_set_rows(self):
+        function = load_function("overwrite")
+        self.assertIn("set_rows", support.kernels_in(function.mlir_module()))
+        with jax.default_device(jax.devices("cpu")[0]):
+            table = function.call(np.ones((3, 2), F32), np.int32([2, 2]), np.eye(2, dtype=F32))
+        self.assert_same(table, [[1, 1], [1, 1], [0, 1]])
+
+
+if __name__ == "__main__":
+    absltest.main()
