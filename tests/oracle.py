@@ -3,6 +3,8 @@
 The functions also take complex numbers, which is how `directional` differentiates them.
 """
 
+import itertools
+
 import numpy as np
 
 
@@ -113,6 +115,14 @@ class LinearCrossEntropy(CrossEntropy):
             flat.T @ self._hidden.reshape(len(flat), -1 if len(flat) else self._head.shape[1]),
             flat.sum(0),
         )
+
+
+def bounds_of(ids, offsets):
+    """Each bag's first slot and the one after its last, among the flat ids."""
+    if offsets is None:
+        offsets = np.arange(np.prod(ids.shape[:-1], dtype=int) + 1) * ids.shape[-1]
+    lists = np.reshape(offsets, (-1, np.shape(offsets)[-1]))
+    return [p for i, row in enumerate(lists) for p in itertools.pairwise(row + i * ids.shape[-1])]
 
 
 class Bags:

@@ -93,6 +93,13 @@ struct ShrinkArgs {
   Scale* out;  // [slots]
 };
 
+// Of slots or entries.
+struct Span {
+  int32_t begin, end;
+
+  JAXLP_INLINE int32_t Length() const { return end - begin; }
+};
+
 // One term of a sum. A negative `source` stands for a row of zeros.
 struct Entry {
   int32_t row, source;

@@ -8,10 +8,6 @@
 
 namespace jaxlp::rows {
 
-struct Span {
-  int32_t begin, end;
-};
-
 // Lists of slots, each cut into bags. Bags and slots are numbered through all the lists.
 struct Bags {
   const int32_t* offsets;  // [lists, per_list + 1], or null if each list is one bag

@@ -2,6 +2,7 @@
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"
+#include "cc/rows/cpu_copy.h"
 #include "cc/rows/cpu_dot.h"
 #include "cc/rows/cpu_sink.h"
 #include "cc/rows/cpu_sort.h"
@@ -20,15 +21,19 @@ JAXLP_INLINE void PrefetchAhead(const Side& side, int64_t slot, int64_t end) {
 template <typename In, typename Out>
 void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
   const Side from = args.from;
+  const RowCopier copier(args.out, args.slots * from.RowBytes(), from.RowBytes());
+  const int64_t ahead = copier.RowsAhead();
   for (int64_t slot = begin; slot < end; ++slot) {
-    PrefetchAhead(from, slot, end);
     Out* to = static_cast<Out*>(args.out) + slot * from.width;
     if (const int32_t row = from.Row(slot); row < 0) {
       const Vec filler = Arithmetic::Splat(row == kBadId ? args.bad_value : 0);
       ForEachVector(0, from.width, [&](int64_t i, auto count) { Store(to + i, filler, count); });
-    } else if (const In* values = from.At<In>(row); std::is_same_v<In, Out>) {
-      memcpy(to, values, from.RowBytes());
+    } else if constexpr (std::is_same_v<In, Out>) {
+      const int32_t upcoming = Max(from.Row(Min(slot + ahead, end - 1)), 0);
+      copier.Copy(to, from.At<In>(row), from.At<In>(upcoming));
     } else {
+      PrefetchAhead(from, slot, end);
+      const In* values = from.At<In>(row);
       ForEachVector(0, from.width,
                     [&](int64_t i, auto count) { Store(to + i, Load(values + i, count), count); });
     }

@@ -15,67 +15,62 @@ RangeSums RangesOf(const PoolArgs& args, const Feature& feature) {
   return RangeSums(args.AsRuns(), feature.first_entry, kShortestSharedBag);
 }
 
-template <typename Terms>
-void PrepareLongBags(Pool& pool, const PoolArgs& args, const Feature& feature) {
-  const BagFinder finder(args, feature);
-  const RangeSums ranges = RangesOf(args, feature);
-  const int64_t length = ranges.SliceLength();
-  const auto prepare = [&](int64_t begin, int64_t end) {
-    for (int64_t slice = begin; slice < end; ++slice) {
-      const int64_t slot = slice * length;
-      const Bag bag = finder.Around(slot);
-      if (bag.end - bag.begin >= kShortestSharedBag && bag.begin <= slot &&
-          slot + length <= bag.end)
-        ranges.PrepareSlice(Terms(args, feature, slot / feature.bags.length), slice);
-    }
-  };
-  ParallelFor(pool, feature.bags.Slots() / length, length * args.table.side.RowBytes(), prepare);
-}
-
-void Divide(const PoolArgs& args, const Feature& feature, Bag bag, float* sums) {
-  const double measure = args.table.Measure(feature, bag.begin, bag.end, /*step=*/1);
-  const Scale scale = bag.is_sound ? ScaleOfBag(feature.mode, measure) : Scale{1, kNan};
-  ForEachVector(0, args.to.width, [=](int64_t i, auto count) {
-    Store(sums + i, scale.Times(Load(sums + i, count)), count);
+// Calls `use(chains)` with what sums a feature's slots, in the lists that read this one's matrix.
+template <typename Use>
+void WithChains(const PoolArgs& args, const Feature& feature, int32_t list, Use use) {
+  WithType(args.table.side.dtype, [&](auto in) {
+    using In = decltype(in);
+    if (args.shrinks) return use(ChainSummerOf(ShrunkTerms<In>(args, feature, list)));
+    if (args.table.stripes.bits > 0)
+      return use(ChainSummerOf(SlotTerms<In, true>(args, feature, list)));
+    use(ChainSummerOf(SlotTerms<In, false>(args, feature, list)));
   });
 }
 
-// Pools the bags that begin in a range of entries, `batch` at a time.
-template <typename Terms>
-void SumBags(const PoolArgs& args, const Feature& feature, int64_t begin, int64_t end,
-             const Sink& sink, int batch, float* sums) {
+void PrepareLongBags(Pool& pool, const PoolArgs& args, const Feature& feature) {
+  const BagFinder finder(args, feature);
   const RangeSums ranges = RangesOf(args, feature);
-  const int64_t width = args.to.width;
-  int32_t rows[Batches::kMostRows];
-  int count = 0;
-  const auto sum_bag = [&](const Terms& terms, Bag bag, int32_t row) {
-    ranges.Sum(terms, bag.begin, bag.end, sums + count * width);
-    if (feature.mode != Mode::kSum || !bag.is_sound)
-      Divide(args, feature, bag, sums + count * width);
-    rows[count++] = row;
-    if (count < batch) return;
-    sink.Write(rows, count, sums);
-    count = 0;
+  const auto prepare = [&](int64_t begin, int64_t end) {
+    for (int64_t slice = begin; slice < end; ++slice) {
+      const Span slots = ranges.Slice(slice), bag = finder.Around(slots.begin).slots;
+      if (bag.Length() < kShortestSharedBag || slots.begin < bag.begin || bag.end < slots.end)
+        continue;
+      WithChains(args, feature, slots.begin / feature.bags.length,
+                 [&](const ChainSummer& chains) { ranges.PrepareSlice(chains, slice); });
+    }
   };
-  BagFinder(args, feature).ForEach<Terms>(args, begin, end, sum_bag);
-  sink.Write(rows, count, sums);
+  const int64_t length = ranges.SliceLength();
+  ParallelFor(pool, feature.bags.Slots() / length, length * args.table.side.RowBytes(), prepare);
 }
 
-template <typename Terms>
-void PoolFeatures(Pool& pool, const PoolArgs& args) {
-  for (const Feature& feature : args.features) {
-    if (BagFinder(args, feature).FindStarts() >= kShortestSharedBag && feature.bags.Count() > 0)
-      PrepareLongBags<Terms>(pool, args, feature);
+void Divide(const PoolArgs& args, const Feature& feature, const BagBatch& batch, float* sums) {
+  const int64_t width = args.to.width;
+  for (int k = 0; k < batch.count; ++k, sums += width) {
+    if (feature.mode == Mode::kSum && batch.is_sound[k]) continue;
+    const Span slots = batch.slots[k];
+    const double measure = args.table.Measure(feature, slots.begin, slots.end, /*step=*/1);
+    const Scale scale = batch.is_sound[k] ? ScaleOfBag(feature.mode, measure) : Scale{1, kNan};
+    ForEachVector(0, width, [=](int64_t i, auto count) {
+      Store(sums + i, scale.Times(Load(sums + i, count)), count);
+    });
   }
+}
+
+// Shares out the bags, and stores what `fill(feature, batch, values)` makes of each batch.
+template <typename Fill>
+void StoreBatches(Pool& pool, const PoolArgs& args, Fill fill) {
   const StoreSink sink(args.to);
   const Batches batches(pool, args.to.width);
   const int64_t entry_bytes = args.table.side.RowBytes() + kCacheLine;
   ParallelFor(pool, args.entry_count, entry_bytes, [&](int64_t begin, int64_t end, int worker) {
-    batches.With(worker, [&](float* sums) {
+    batches.With(worker, [&](float* values) {
       for (const Feature& feature : args.features) {
         const int64_t after = feature.first_entry + feature.bags.lists * feature.EntriesPerList();
-        if (feature.first_entry < end && begin < after)
-          SumBags<Terms>(args, feature, begin, end, sink, batches.Rows(), sums);
+        if (end <= feature.first_entry || after <= begin) continue;
+        BagFinder(args, feature).InBatches(begin, end, batches.Rows(), [&](const BagBatch& batch) {
+          fill(feature, batch, values);
+          sink.Write(batch.rows, batch.count, values);
+        });
       }
     });
   });
@@ -87,14 +82,15 @@ JAXLP_INLINE void MaxOfColumns(const Terms& terms, Bag bag, int32_t first_slot, 
                                Count count, float* values, int32_t* picks) {
   Vec largest[kVectors];
   Ints places[kVectors];
-  int32_t slot = bag.begin;
-  while (slot < bag.end && terms.At(slot, column).weight == 0) ++slot;
+  const int32_t end = bag.slots.end;
+  int32_t slot = bag.slots.begin;
+  while (slot < end && terms.At(slot, column).weight == 0) ++slot;
   const float of_nothing = bag.is_sound ? 0 : kNan;
   for (int v = 0; v < kVectors; ++v) {
-    largest[v] = Arithmetic::Splat(slot < bag.end ? -kInfinity : of_nothing);
-    places[v] = Ints{} + (slot < bag.end ? slot - first_slot : -1);
+    largest[v] = Arithmetic::Splat(slot < end ? -kInfinity : of_nothing);
+    places[v] = Ints{} + (slot < end ? slot - first_slot : -1);
   }
-  for (; slot < bag.end; ++slot) {
+  for (; slot < end; ++slot) {
     PrefetchSpan(terms.Upcoming(slot, column), kVectors * kLanes * sizeof(typename Terms::Element));
     auto term = terms.At(slot, column);
     if (term.weight == 0) continue;
@@ -113,22 +109,22 @@ JAXLP_INLINE void MaxOfColumns(const Terms& terms, Bag bag, int32_t first_slot, 
   }
 }
 
-template <typename Terms>
-void MaxOfBags(const MaxArgs& args, int64_t begin, int64_t end, const Sink& sink, float* values) {
-  const Feature& feature = args.pool.features[0];
+template <typename T>
+void MaxOfBags(const MaxArgs& args, const Feature& feature, const BagBatch& batch, float* values) {
+  const ShrunkTerms<T> terms(args.pool, feature, batch.first_list);
   const int64_t width = args.pool.to.width;
-  const auto max_of_bag = [&](const Terms& terms, Bag bag, int32_t row) {
-    const int32_t first_slot = row / feature.bags.per_list * feature.bags.length;
-    int32_t* picks = args.picks + row * width;
+  for (int k = 0; k < batch.count; ++k, values += width) {
+    const Bag bag = {batch.slots[k], batch.is_sound[k]};
+    const int32_t first_slot = batch.rows[k] / feature.bags.per_list * feature.bags.length;
+    int32_t* picks = args.picks + batch.rows[k] * width;
     int64_t column = 0;
     for (; column + 4 * kLanes <= width; column += 4 * kLanes)
       MaxOfColumns<4>(terms, bag, first_slot, column, Whole{}, values, picks);
-    ForEachVector(column, width, [&](int64_t i, auto count) {
-      MaxOfColumns<1>(terms, bag, first_slot, i, count, values, picks);
-    });
-    sink.Write(&row, 1, values);
-  };
-  BagFinder(args.pool, feature).ForEach<Terms>(args.pool, begin, end, max_of_bag);
+    for (; column + kLanes <= width; column += kLanes)
+      MaxOfColumns<1>(terms, bag, first_slot, column, Whole{}, values, picks);
+    if (const int rest = width - column; rest > 0)
+      MaxOfColumns<1>(terms, bag, first_slot, column, rest, values, picks);
+  }
 }
 
 void LocateInList(const Bags& bags, const int32_t* offsets, int32_t* out) {
@@ -147,28 +143,27 @@ void LocateInList(const Bags& bags, const int32_t* offsets, int32_t* out) {
 template <Isa>
 void Run(Pool& pool, const PoolArgs& args) {
   if (args.to.width == 0) return;
-  WithType(args.table.side.dtype, [&](auto in) {
-    if (args.shrinks) return PoolFeatures<ShrunkTerms<decltype(in)>>(pool, args);
-    if (args.table.stripes.bits > 0) return PoolFeatures<SlotTerms<decltype(in), true>>(pool, args);
-    PoolFeatures<SlotTerms<decltype(in), false>>(pool, args);
+  for (const Feature& feature : args.features) {
+    if (BagFinder(args, feature).FindStarts() >= kShortestSharedBag)
+      PrepareLongBags(pool, args, feature);
+  }
+  StoreBatches(pool, args, [&](const Feature& feature, const BagBatch& batch, float* sums) {
+    const RangeSums ranges = RangesOf(args, feature);
+    WithChains(args, feature, batch.first_list, [&](const ChainSummer& chains) {
+      ranges.Sum(chains, batch.slots, batch.count, sums);
+    });
+    Divide(args, feature, batch, sums);
   });
 }
 
 template <Isa>
 void Run(Pool& pool, const MaxArgs& args) {
-  const Side& table = args.pool.table.side;
-  if (table.width == 0) return;
+  if (args.pool.to.width == 0) return;
   BagFinder(args.pool, args.pool.features[0]).FindStarts();
-  const StoreSink sink(args.pool.to);
-  const Batches batches(pool, table.width);
-  const auto run = [&](int64_t begin, int64_t end, int worker) {
-    batches.With(worker, [&](float* values) {
-      WithType(table.dtype, [&](auto in) {
-        MaxOfBags<ShrunkTerms<decltype(in)>>(args, begin, end, sink, values);
-      });
-    });
-  };
-  ParallelFor(pool, args.pool.entry_count, table.RowBytes() + kCacheLine, run);
+  StoreBatches(pool, args.pool, [&](const Feature& feature, const BagBatch& batch, float* values) {
+    WithType(args.pool.table.side.dtype,
+             [&](auto in) { MaxOfBags<decltype(in)>(args, feature, batch, values); });
+  });
 }
 
 template <Isa>

@@ -75,8 +75,17 @@ class ShrunkTerms : public SlotTerms<T, true> {
 };
 
 struct Bag {
-  int32_t begin, end;  // Of its slots. A bag that is not sound has none.
+  rows::Span slots;  // A bag that is not sound has none.
   bool is_sound;
+};
+
+// Consecutive bags, whose lists read one matrix.
+struct BagBatch {
+  int32_t first_list;
+  int count;
+  int32_t rows[Batches::kMostRows];  // Of the result.
+  rows::Span slots[Batches::kMostRows];
+  bool is_sound[Batches::kMostRows];
 };
 
 // One feature's bags, which have their starts in the scratch once `FindStarts` has run.
@@ -104,10 +113,10 @@ class BagFinder {
   // The k-th bag of a list.
   JAXLP_INLINE Bag At(int32_t list, int32_t k) const {
     const int32_t first = list * bags_.length;
-    if (!bags_.offsets) return {first, first + bags_.length, true};
+    if (!bags_.offsets) return {{first, first + bags_.length}, true};
     const rows::Span span = {bags_.OffsetsOf(list)[k], bags_.OffsetsOf(list)[k + 1]};
-    if (!bags_.IsSound(span, starts_[list * bags_.per_list + k])) return {first, first, false};
-    return {first + span.begin, first + span.end, true};
+    if (!bags_.IsSound(span, starts_[list * bags_.per_list + k])) return {{first, first}, false};
+    return {{first + span.begin, first + span.end}, true};
   }
 
   // The only bag that can hold a slot.
@@ -126,19 +135,23 @@ class BagFinder {
     });
   }
 
-  // Calls `visit(terms, bag, its row of the result)` for the bags that begin in a range of entries.
-  template <typename Terms, typename Visit>
-  JAXLP_INLINE void ForEach(const rows::PoolArgs& args, int64_t begin, int64_t end,
-                            Visit visit) const {
-    const int32_t last = FirstFrom(end);
-    for (int32_t bag = FirstFrom(begin); bag < last;) {
+  // Calls `visit(batch)` for the bags that begin in a range of entries, at most `most` at a time.
+  template <typename Visit>
+  JAXLP_INLINE void InBatches(int64_t begin, int64_t end, int most, Visit visit) const {
+    const int32_t last = FirstFrom(end), per_matrix = feature_.lists_per_matrix * bags_.per_list;
+    BagBatch batch;
+    for (int32_t bag = FirstFrom(begin); bag < last; bag += batch.count) {
       int32_t list = bag / bags_.per_list, k = bag % bags_.per_list;
-      const Terms terms(args, feature_, list);
-      const int32_t matrix_end = RoundUp(list + 1, feature_.lists_per_matrix) * bags_.per_list;
-      for (; bag < Min(last, matrix_end); ++bag) {
-        visit(terms, At(list, k), feature_.first_bag + bag);
+      batch.first_list = list;
+      batch.count = Min(Min(last - bag, per_matrix - bag % per_matrix), most);
+      for (int i = 0; i < batch.count; ++i) {
+        const Bag found = At(list, k);
+        batch.rows[i] = feature_.first_bag + bag + i;
+        batch.slots[i] = found.slots;
+        batch.is_sound[i] = found.is_sound;
         if (++k == bags_.per_list) k = 0, ++list;
       }
+      visit(batch);
     }
   }
 

@@ -1,4 +1,4 @@
-// Adds up a range of terms on the CPU, in chains that are short enough to stay accurate.
+// Adds up chains of terms on the CPU: ranges short enough for a plain sum to stay accurate.
 //
 // `Terms` has the type `Element`, and for term i, from some column on:
 //   Upcoming(i, column)  an address to prefetch, which need not be valid
@@ -31,20 +31,73 @@ struct Term {
   }
 };
 
-template <int kVectors, typename Terms, typename Count>
-JAXLP_INLINE void SumColumns(const Terms& terms, int64_t begin, int64_t end, int64_t column,
-                             Count count, float* out) {
+// A word holds two bf16 columns. Summing the even and the odd ones apart widens each with one
+// instruction, and they are put back in order once, at the end.
+template <int kPairs>
+struct EvenAndOddSums {
+  Vec even[kPairs] = {}, odd[kPairs] = {};
+
+  JAXLP_INLINE void Add(Term<BF16> term, Whole) {
+    const Vec weight = Arithmetic::Splat(term.weight);
+#pragma GCC unroll 4
+    for (int v = 0; v < kPairs; ++v) {
+      Words words;
+      memcpy(&words, term.values + 2 * v * kLanes, sizeof(words));
+      even[v] = Arithmetic::Fma(weight, Vec(words << 16), even[v]);
+      odd[v] = Arithmetic::Fma(weight, Vec(words & 0xffff0000u), odd[v]);
+    }
+  }
+
+  JAXLP_INLINE void Write(float* out, Whole) const {
+#pragma GCC unroll 4
+    for (int v = 0; v < kPairs; ++v) {
+      Store(out + 2 * v * kLanes, Interleave<0>(even[v], odd[v]));
+      Store(out + (2 * v + 1) * kLanes, Interleave<kLanes / 2>(even[v], odd[v]));
+    }
+  }
+
+  // Lanes of `a` and `b` in turn, from `kFirst` on.
+  template <int kFirst>
+  JAXLP_INLINE static Vec Interleave(Vec a, Vec b) {
+#ifdef __clang__
+    Vec both;
+    for (int i = 0; i < kLanes; ++i) both[i] = (i % 2 ? b : a)[kFirst + i / 2];
+    return both;
+#else
+    return __builtin_shuffle(a, b, kFirst + (LaneIndex() >> 1) + (LaneIndex() & 1) * kLanes);
+#endif
+  }
+};
+
+template <int kVectors>
+struct SumsInOrder {
   Vec sums[kVectors] = {};
-  for (int64_t i = begin; i < end; ++i) {
-    PrefetchSpan(terms.Upcoming(i, column), kVectors * kLanes * sizeof(typename Terms::Element));
-    const auto term = terms.At(i, column);
+
+  template <typename AnyTerm, typename Count>
+  JAXLP_INLINE void Add(const AnyTerm& term, Count count) {
     const Vec weight = Arithmetic::Splat(term.weight);
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v)
       sums[v] = Arithmetic::Fma(weight, term.Load(v * kLanes, count), sums[v]);
   }
+
+  template <typename Count>
+  JAXLP_INLINE void Write(float* out, Count count) const {
 #pragma GCC unroll 8
-  for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v], count);
+    for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v], count);
+  }
+};
+
+template <int kVectors, typename Terms, typename Count>
+JAXLP_INLINE void SumColumns(const Terms& terms, int64_t begin, int64_t end, int64_t column,
+                             Count count, float* out) {
+  constexpr bool kPaired = std::is_same_v<decltype(terms.At(0, 0)), Term<BF16>> && kVectors > 1;
+  std::conditional_t<kPaired, EvenAndOddSums<kVectors / 2>, SumsInOrder<kVectors>> sums;
+  for (int64_t i = begin; i < end; ++i) {
+    PrefetchSpan(terms.Upcoming(i, column), kVectors * kLanes * sizeof(typename Terms::Element));
+    sums.Add(terms.At(i, column), count);
+  }
+  sums.Write(out, count);
 }
 
 // Adds terms [begin, end) one after another, over as many columns at a time as registers hold.
@@ -64,84 +117,31 @@ JAXLP_INLINE void SumChain(const Terms& terms, int64_t begin, int64_t end, int64
     SumColumns<1>(terms, begin, end, column + done, static_cast<int>(length - done), sums + done);
 }
 
-// The sum of many pieces of a row, over as many columns as L1 holds.
-class LongSum {
+// The only code that is compiled for each kind of terms. A virtual call serves a batch of ranges.
+class ChainSummer {
  public:
-  static constexpr int64_t kColumns = 2048;
+  // Fills [count, length] sums from `column` on. No range may be longer than a chain.
+  virtual void Sum(const rows::Span* ranges, int count, int64_t column, int64_t length,
+                   float* sums) const = 0;
 
-  explicit LongSum(int64_t length) : length_(length) {
-    for (int64_t v = 0; v < CeilDiv(length, kLanes); ++v) totals_[v] = recent_[v] = Vec{};
-  }
-
-  __attribute__((noinline)) void Add(const float* piece) {
-    ForEachVector(0, length_, [&](int64_t i, auto count) {
-      recent_[i / kLanes] += Load(piece + i, count);
-      Carry(totals_[i / kLanes], recent_[i / kLanes]);
-    });
-  }
-
-  void Write(float* sums) const { memcpy(sums, totals_, length_ * sizeof(float)); }
-
- private:
-  int64_t length_;
-  Vec totals_[kColumns / kLanes], recent_[kColumns / kLanes];
+ protected:
+  ~ChainSummer() = default;
 };
 
-// Sums whole rows over ranges of a list of terms. Slices of the list that lie inside one range are
-// summed first, in parallel, which spreads a frequent id or a huge bag over all cores.
-class RangeSums {
+template <typename Terms>
+class ChainSummerOf final : public ChainSummer {
  public:
-  // The terms are those of the list from `first_term` on. Only a range of at least
-  // `shortest_shared` uses prepared slices.
-  explicit RangeSums(const rows::Runs& list, int64_t first_term = 0, int64_t shortest_shared = 0)
-      : width_(list.width),
-        slice_length_(Max(list.SliceLength(), kShortestSlice)),
-        shortest_shared_(shortest_shared),
-        partials_(list.partials.data + first_term / slice_length_ * width_) {}
+  explicit ChainSummerOf(const Terms& terms) : terms_(terms) {}
 
-  int64_t SliceLength() const { return slice_length_; }
-
-  template <typename Terms>
-  void PrepareSlice(const Terms& terms, int64_t slice) const {
-    const int64_t begin = slice * slice_length_;
-    SumInPieces(terms, begin, begin + slice_length_, /*prepared=*/false, Partial(slice));
-  }
-
-  // If the range is shared, each whole slice in it has to be prepared.
-  template <typename Terms>
-  JAXLP_INLINE void Sum(const Terms& terms, int64_t begin, int64_t end, float* sums) const {
-    if (end - begin <= kLongestChain) return SumChain(terms, begin, end, 0, width_, sums);
-    SumInPieces(terms, begin, end, /*prepared=*/end - begin >= shortest_shared_, sums);
+  __attribute__((noinline)) void Sum(const rows::Span* ranges, int count, int64_t column,
+                                     int64_t length, float* sums) const override {
+    const Terms terms = terms_;  // The stores cannot alias a copy, so it stays in registers.
+    for (int k = 0; k < count; ++k)
+      SumChain(terms, ranges[k].begin, ranges[k].end, column, length, sums + k * length);
   }
 
  private:
-  static constexpr int32_t kShortestSlice = 256;
-
-  float* Partial(int64_t slice) const { return partials_ + slice * width_; }
-
-  template <typename Terms>
-  __attribute__((noinline)) void SumInPieces(const Terms terms, int64_t begin, int64_t end,
-                                             bool prepared, float* sums) const {
-    for (int64_t column = 0; column < width_; column += LongSum::kColumns) {
-      const int64_t length = Min(LongSum::kColumns, width_ - column);
-      LongSum total(length);
-      for (int64_t first = begin, next; first < end; first = next) {
-        const int64_t slice = first / slice_length_;
-        next = Min((slice + 1) * slice_length_, end);
-        if (prepared && next - first == slice_length_) {
-          total.Add(Partial(slice) + column);
-        } else {
-          next = Min(next, first + kLongestChain);
-          SumChain(terms, first, next, column, length, sums + column);
-          total.Add(sums + column);
-        }
-      }
-      total.Write(sums + column);
-    }
-  }
-
-  int64_t width_, slice_length_, shortest_shared_;
-  float* partials_;
+  Terms terms_;
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Sums each run of sorted entries on the CPU, from a source into a sink.
 #pragma once
 
-#include "cc/rows/cpu_chains.h"
+#include "cc/rows/cpu_ranges.h"
 #include "cc/rows/cpu_sink.h"
 
 namespace jaxlp::cpu {
@@ -59,7 +59,7 @@ class EntryTerms {
 class RunFinder {
  public:
   int32_t rows[Batches::kMostRows];
-  int32_t bounds[Batches::kMostRows + 1];  // The run of `rows[k]` begins at `bounds[k]`.
+  rows::Span ranges[Batches::kMostRows];
 
   RunFinder(const rows::Runs& runs, const Sink& sink, int64_t row, int64_t end_row)
       : runs_(runs),
@@ -76,15 +76,14 @@ class RunFinder {
   // Returns how many runs it found.
   int Next(int most) {
     int found = 0;
-    bounds[0] = entry_;
     while (found < most && row_ < end_row_) {
       const int64_t next = entry_ < runs_.count ? Min(RowAt(entry_), end_row_) : end_row_;
       if (tells_of_gaps_ && row_ < next) sink_.WriteEmpty(row_, next);
       row_ = next + 1;
       if (next == end_row_) break;
-      entry_ = EndOfRun(entry_);
-      rows[found++] = next;
-      bounds[found] = entry_;
+      rows[found] = next;
+      ranges[found] = {entry_, static_cast<int32_t>(EndOfRun(entry_))};
+      entry_ = ranges[found++].end;
     }
     return found;
   }
@@ -103,7 +102,8 @@ class RunFinder {
   const rows::Runs runs_;
   const Sink& sink_;
   const bool tells_of_gaps_;
-  int64_t row_, end_row_, entry_;
+  int64_t row_, end_row_;
+  int32_t entry_;
 };
 
 // The row at which an item of work falls. The work is the list of entries, with each row before its
@@ -114,17 +114,17 @@ inline int64_t RowOfItem(const rows::Runs& runs, const Sink& sink, int64_t item)
                 [&](int64_t row) { return row + RunFinder::FirstEntry(runs, row) >= item; });
 }
 
-template <typename Terms>
-void SumTermsOfRuns(Pool& pool, const rows::Runs& runs, const Terms& terms, const Sink& sink) {
+inline void SumChainsOfRuns(Pool& pool, const rows::Runs& runs, const ChainSummer& chains,
+                            const Sink& sink) {
   if (runs.width == 0) return;
   const RangeSums ranges(runs);
   const int64_t length = ranges.SliceLength();
-  const int64_t row_bytes = runs.width * sizeof(typename Terms::Element);
+  const int64_t row_bytes = runs.width * sizeof(BF16);  // At least.
   ParallelFor(pool, runs.count / length, length * row_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t slice = begin; slice < end; ++slice) {
       const int32_t row = runs.entries[slice * length].row;
       if (row < runs.rows && row == runs.entries[(slice + 1) * length - 1].row)
-        ranges.PrepareSlice(terms, slice);
+        ranges.PrepareSlice(chains, slice);
     }
   });
 
@@ -132,13 +132,10 @@ void SumTermsOfRuns(Pool& pool, const rows::Runs& runs, const Terms& terms, cons
   const int64_t items = int64_t{runs.count} + (sink.WritesEveryRow() ? runs.rows : 0);
   ParallelFor(pool, items, row_bytes + kCacheLine, [&](int64_t begin, int64_t end, int worker) {
     RunFinder finder(runs, sink, RowOfItem(runs, sink, begin), RowOfItem(runs, sink, end));
-    const Terms local = terms;  // The stores cannot alias a copy, so it stays in registers.
-    const int64_t width = runs.width;
     batches.With(worker, [&](float* sums) {
       while (const int count = finder.Next(batches.Rows())) {
         sink.Expect(finder.rows, count);
-        for (int k = 0; k < count; ++k)
-          ranges.Sum(local, finder.bounds[k], finder.bounds[k + 1], sums + k * width);
+        ranges.Sum(chains, finder.ranges, count, sums);
         sink.Write(finder.rows, count, sums);
       }
     });
@@ -147,7 +144,7 @@ void SumTermsOfRuns(Pool& pool, const rows::Runs& runs, const Terms& terms, cons
 
 template <typename Source>
 void SumRuns(Pool& pool, const rows::Runs& runs, const Source& source, const Sink& sink) {
-  SumTermsOfRuns(pool, runs, EntryTerms<Source>(runs, source), sink);
+  SumChainsOfRuns(pool, runs, ChainSummerOf(EntryTerms(runs, source)), sink);
 }
 
 }  // namespace

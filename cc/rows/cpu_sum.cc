@@ -114,7 +114,8 @@ void Run(Pool& pool, const SpreadArgs& args) {
   if (slots.to.rows * slots.to.RowBytes() == 0) return;
   const Entry* entries = SortEntries(pool, slots.sort, slots.count, slots.to.rows,
                                      [args](int32_t slot) { return args.EntryAt(slot); });
-  SumTermsOfRuns(pool, slots.InOrder(entries), PickedTerms(args, entries), StoreSink(slots.to));
+  const ChainSummerOf chains(PickedTerms{args, entries});
+  SumChainsOfRuns(pool, slots.InOrder(entries), chains, StoreSink(slots.to));
 }
 
 template void Run<kIsa>(Pool&, const SpreadArgs&);

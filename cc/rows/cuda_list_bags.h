@@ -119,7 +119,7 @@ static __global__ void __launch_bounds__(kThreads) ScaleBags(FeatureGroup group,
   const RowTeam team(BitWidth(kLanesPerDivisor - 1));
   const uint32_t first_bag = (blockIdx.x - member.first_block) * kDivisorsPerBlock;
   const uint32_t own_bag = first_bag + threadIdx.x / kLanesPerDivisor;
-  const auto is_long = [](Span slots) { return slots.end - slots.begin > kThreads; };
+  const auto is_long = [](Span slots) { return slots.Length() > kThreads; };
   const auto finish = [&](uint32_t bag, double measure) {
     listing.scales[feature.first_bag + bag] = ScaleOfBag(feature.mode, measure);
   };

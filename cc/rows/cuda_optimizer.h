@@ -30,7 +30,8 @@ struct OptimizerSink {
   }
 
   template <int N>
-  __device__ void Write(int32_t row, uint32_t column, const Floats<N>& gradient, float scale) const {
+  __device__ void Write(int32_t row, uint32_t column, const Floats<N>& gradient,
+                        float scale) const {
     using Moments = Pack<float, N>;
     const rows::Optimizer& optimizer = trained.optimizer;
     const int32_t stored = trained.StoredRow(row);

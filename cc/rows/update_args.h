@@ -31,7 +31,9 @@ struct TrainedRows {
   JAXLP_INLINE uint32_t StoredRow(int32_t row) const {
     return static_cast<uint32_t>(stripes.Stored(row)) - (first_row ? *first_row : 0);
   }
-  JAXLP_INLINE bool Holds(int32_t row) const { return StoredRow(row) < static_cast<uint32_t>(rows); }
+  JAXLP_INLINE bool Holds(int32_t row) const {
+    return StoredRow(row) < static_cast<uint32_t>(rows);
+  }
 
   JAXLP_INLINE Noise NoiseOf(int32_t stored_row) const {
     const int32_t unused[2] = {};
@@ -59,8 +61,8 @@ struct GradientPages {
   }
 };
 
-// The transpose of `PoolArgs`, into an optimizer: each row that a slot of a sound bag names takes one
-// step, by the sum of those bags' gradients times the slots' factors.
+// The transpose of `PoolArgs`, into an optimizer: each row that a slot of a sound bag names takes
+// one step, by the sum of those bags' gradients times the slots' factors.
 struct StepArgs {
   // Its table has the size of the whole matrix, no data and no stripes. It lists its entries at the
   // start of `sort`.

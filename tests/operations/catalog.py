@@ -85,27 +85,27 @@ def _linear(tokens, depth, classes, reduction):
 
 def _bags(ragged, mode):
     def draw(case):
-        shape = 12 if ragged else (3, 4)
+        shape = (2, 6) if ragged else (3, 4)
         x = {"table": case.normal((5, 3)), "ids": case.integers(shape, 6) - 1}
         if mode != "max":
             x["weights"] = _positive(case, shape)
         if ragged:
-            x["offsets"] = np.cumsum([2, *case.rng.permutation([0, 4, 6])], dtype=np.int32)
+            steps = [[1, *case.rng.permutation(lengths)] for lengths in ([0, 5], [2, 2])]
+            x["offsets"] = np.cumsum(steps, -1, dtype=np.int32)
         return x
 
-    def exact(table, ids, weights=None, offsets=(0, 4, 8, 12)):
-        bounds = list(itertools.pairwise(offsets))
-        return oracle.Bags(table, ids, bounds, weights, **options).pooled
+    def exact(table, ids, weights=None, offsets=None):
+        pooled = oracle.Bags(table, ids, oracle.bounds_of(ids, offsets), weights, **options).pooled
+        return pooled.reshape(2, 2, -1) if ragged else pooled
 
     options = {"mode": mode, "padding_idx": -1}
-    slots = "n" if ragged else "b, n"
     return Operation(
         lambda api, **x: api.embedding_bag(**x, **options),
         exact,
         draw,
         ("table",) if mode == "max" else ("table", "weights"),
         {"max_rows" if mode == "max" else "pool_rows"},
-        {"table": "v, d", "ids": slots, "weights": slots, "offsets": "b + 1"},
+        {"table": "v, d", "ids": "m, n", "weights": "m, n", "offsets": "m, b + 1"},
         "weights of a mean" if mode in ("mean", "sqrtn") else None,
     )
 
@@ -198,7 +198,7 @@ OPERATIONS = {
         "across a limited row",
     ),
     "bags": _bags(ragged=False, mode="sum"),
-    "ragged_bags": _bags(ragged=True, mode="mean"),
+    "ragged_bags": _bags(ragged=True, mode="sqrtn"),
     "max_bags": _bags(ragged=False, mode="max"),
     "take_rows": Operation(
         _taken, _looked_up, _draw_lookup, ("table",), {"gather"}, {"table": "v, d", "ids": "n"}
@@ -304,6 +304,12 @@ JOBS = {
         lambda table, ids, weights: (table[ids] * weights[..., None]).sum(-2),
         _types(table=(50000, 256), ids=(1024, 16), weights=(1024, 16)),
         ("table", "weights"),
+    ),
+    "max_bags": Job(
+        functools.partial(jaxlp.embedding_bag, mode="max"),
+        lambda table, ids: table[ids].max(-2),
+        _types(table=(50000, 128), ids=(8192, 32)),
+        ("table",),
     ),
     "table_set_lookup": Job(
         _looked_up_in_a_set,

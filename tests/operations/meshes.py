@@ -113,6 +113,11 @@ class ShardingTestCase(support.TestCase):
                 ((table, weights.ravel()), ids.ravel(), offsets),
                 ((P(v, d), P(t)), P(t), P()),
             )
+        if name == "lists of bags":
+            offsets = self.rng.choice(
+                np.int32([[0, 0, 3], [0, 3, 3], [0, 2, 2], [1, 1, 3]]), tokens
+            )
+            return bag_loss, ((table, weights), ids, offsets), ((P(v, d), P(t)), P(t), P(t))
         return bag_loss, ((table, weights), ids), ((P(v, d), P(t)), P(t))
 
     def with_tangent(self, arrays, specs):

@@ -39,6 +39,8 @@ class JitTest(ShardingTestCase):
             for name in ("ragged bags", "linear, per token")
             for kind in ("auto", "explicit")
         ),
+        ("lists of bags", "tokens", "auto"),
+        ("lists of bags", "both", "explicit"),
         ("linear", "both", "mixed"),
         ("bags", "both", "mixed"),
     )
@@ -57,9 +59,12 @@ class JitTest(ShardingTestCase):
         ("bags", "hidden"),
         ("linear", "hidden"),
         ("lookup", "vocabulary"),
+        ("ragged bags", "both", {"mode": "max"}),
+        ("lists of bags", "hidden", {"mode": "sqrtn", "max_norm": 1.2}),
     )
-    def test_sizes_that_do_not_divide_the_mesh(self, name, split):
+    def test_sizes_that_do_not_divide_the_mesh(self, name, split, options=None):
         loss, *problem = self.problem(name, split, tokens=13, classes=9, depth=7)
+        loss = functools.partial(loss, **options or {})
         arrays, specs = self.with_tangent(*problem)
 
         def constrained(*arrays):
@@ -79,9 +84,8 @@ class JitTest(ShardingTestCase):
     )
     def test_lookup_options(self, kind, name, mode):
         loss, *problem = self.problem(name, "both", classes=10)
-        loss = functools.partial(
-            loss, mode=mode, scale_grad_by_freq=True, max_norm=2.0 if mode == "max" else None
-        )
+        max_norm = 2.0 if (mode == "max") == (name == "bags") else None
+        loss = functools.partial(loss, mode=mode, scale_grad_by_freq=True, max_norm=max_norm)
         arrays, specs = self.with_tangent(*problem)
         self.assert_as_on_one_device(
             self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)[0], loss, arrays

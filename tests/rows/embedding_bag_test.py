@@ -16,13 +16,6 @@ APIS, MODES, NAN = (jaxlp, jaxlp.reference), ("sum", "mean", "max", "sqrtn"), np
 TABLE = np.array([[1], [2], [4]], F32)
 
 
-def bounds_of(ids, offsets):
-    if offsets is None:
-        offsets = np.arange(np.prod(ids.shape[:-1], dtype=int) + 1) * ids.shape[-1]
-    lists = np.reshape(offsets, (-1, np.shape(offsets)[-1]))
-    return [p for i, row in enumerate(lists) for p in itertools.pairwise(row + i * ids.shape[-1])]
-
-
 def kernels_of(ragged, weighted, mode="sum", max_norm=None, scale_grad_by_freq=False, **_):
     """Of the value, the tangent and the gradients."""
     needs = {
@@ -41,7 +34,7 @@ def kernels_of(ragged, weighted, mode="sum", max_norm=None, scale_grad_by_freq=F
 class EmbeddingBagTest(support.TestCase):
     def check(self, table, ids, offsets=None, weighted=False, api=jaxlp, dtype=None, **options):
         weights = 0.5 + self.rng.random(ids.shape, F32) if weighted else None
-        exact = oracle.Bags(table, ids, bounds_of(ids, offsets), weights, **options)
+        exact = oracle.Bags(table, ids, oracle.bounds_of(ids, offsets), weights, **options)
         shape = (
             *ids.shape[:-1],
             *([] if offsets is None else [offsets.shape[-1] - 1]),
@@ -80,13 +73,19 @@ class EmbeddingBagTest(support.TestCase):
 
         moved = oracle.f64(tangents[0])
         if options.pop("scale_grad_by_freq", False):
-            read = np.concatenate([ids.ravel()[slice(*pair)] for pair in bounds_of(ids, offsets)])
+            read = np.concatenate(
+                [ids.ravel()[slice(*pair)] for pair in oracle.bounds_of(ids, offsets)]
+            )
             moved /= np.maximum((read == np.arange(len(table))[:, None]).sum(-1, keepdims=True), 1)
 
         def along(t):
             shifted = weights + t * oracle.f64(tangents[1]) if weighted else None
             return oracle.Bags(
-                oracle.f64(table) + t * moved, ids, bounds_of(ids, offsets), shifted, **options
+                oracle.f64(table) + t * moved,
+                ids,
+                oracle.bounds_of(ids, offsets),
+                shifted,
+                **options,
             ).pooled
 
         self.assert_close(

@@ -208,6 +208,13 @@ inline __m512 _mm512_reduce_ps(__m512 v, int mode) {
   });
 }
 
+inline void _mm256_stream_si256(__m256i* to, __m256i v) {
+  assert(reinterpret_cast<uintptr_t>(to) % sizeof(v) == 0);
+  memcpy(to, &v, sizeof(v));
+}
+
+inline void _mm_sfence() {}
+
 // v * 2^floor(powers)
 inline __m512 _mm512_scalef_ps(__m512 v, __m512 powers) {
   return FromLanes<__m512>(
