@@ -56,7 +56,7 @@ def _workload(
     build: Function, count: int, distribution: str, rows: int, width: int, dtype: str
 ) -> Workload:
     table = workload.normal(rows, width, dtype=getattr(torch, dtype))
-    against_torch = (count, distribution, dtype) == (16384, "Zipf", "bfloat16")
+    against_torch = dtype == "bfloat16" and (count == 16384 or width in (100, 300))
     return build(table, workload.draw_ids(distribution, rows, count), against_torch)
 
 
@@ -68,6 +68,8 @@ def suite() -> Suite:
         (163840, "Zipf", 50257, 768, "bfloat16"),
         (16384, "Zipf", 50257, 768, "float16"),
         (16384, "Zipf", 50257, 768, "float32"),
+        # Widths of word vectors, which are not whole 16-byte packs, each beside one that is.
+        *((163840, "Zipf", 50257, width, "bfloat16") for width in (100, 104, 300, 304)),
     ]
     if DEVICE == "cuda":
         cases += [(65536, kind, 50257, 768, "bfloat16") for kind in ("uniform", "equal")]

@@ -25,6 +25,16 @@ def _forward(table: torch.Tensor, ids: torch.Tensor) -> Workload:
     return Workload([table, ids], least_bytes, table[ids[:64]].double().sum(-2), in_jax, in_torch)
 
 
+def _max(table: torch.Tensor, ids: torch.Tensor) -> Workload:
+    in_jax = {
+        "jaxlp": functools.partial(jaxlp.embedding_bag, mode="max"),
+        "JAX": lambda t, i: t[i].max(-2),
+    }
+    in_torch = workload.eager_and_compiled(lambda t, i: _pool(i, t, mode="max"))
+    exact = table[ids[:64]].double().amax(-2)
+    return Workload([table, ids], _forward(table, ids).least_bytes, exact, in_jax, in_torch)
+
+
 def _ragged(table: torch.Tensor, ids: torch.Tensor) -> Workload:
     def plain(table: jax.Array, ids: jax.Array, offsets: jax.Array) -> jax.Array:
         bags = jnp.repeat(
@@ -117,6 +127,8 @@ def suite() -> Suite:
         "sparse step": _step,
     }
     cases = [(job, 8192, kind, 10**6) for job in jobs for kind in ("uniform", "Zipf")]
+    jobs["max bags"] = _max
+    cases.append(("max bags", 8192, "Zipf", 10**6))
     cases += [("sparse step", 8, "uniform", rows) for rows in (10**6, 10**7)]
     return {
         f"{job}, {bags} x {LENGTH} {kind} ids, {rows} x {WIDTH}": functools.partial(

@@ -20,6 +20,8 @@ def kernels(table, ids, logits):
     loss, pull = jax.vjp(lambda x: jaxlp.cross_entropy(x, ids[: len(x)], reduction="none"), logits)
     rows, pull_rows = jax.vjp(lambda t: jaxlp.embedding(t, ids), table)
     results = [loss, *pull(loss), *pull_rows(rows), jaxlp.embedding_bag(table, ids)]
+    offsets = np.arange(42) ** 3
+    results += [jaxlp.embedding_bag(table, ids, offsets, mode=mode) for mode in ("mean", "max")]
     if support.product_kernels():
         for chunk_size in (None, 200):
             step = jax.grad(jaxlp.linear_cross_entropy, (0, 1))

@@ -82,6 +82,7 @@ auto Targets(std::index_sequence<kIndex...>) {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  module.def("launches", [] { return launches.load(); });
   ffi::DefineModule(module, Targets(std::make_index_sequence<ffi::kTargets<Backend>.size()>{}));
   module.attr("variant") = "emulator";
 }

@@ -120,6 +120,7 @@ bool RunGrid(unsigned blocks, unsigned size, const std::function<void()>& kernel
     return Fail("bad launch size");
   threads.resize(kMaxThreads);
   pages_of_launch.clear();
+  ++launches;
   running_kernel = &kernel;
   position.blocks.x = blocks, position.threads.x = size;
   for (const unsigned block : Shuffled(blocks)) {

@@ -2,6 +2,7 @@
 // and warp collectives. It shows nothing about speed or about races between blocks that overlap.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -22,6 +23,9 @@ extern Position position;
 // false after a fault.
 bool RunGrid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 const char* LastFault();
+
+// How many grids and memsets there have been.
+inline std::atomic<int64_t> launches;
 
 // The rest is called by kernels. Threads that meet must all come from the same source line.
 

@@ -34,9 +34,10 @@ void ListBags(const StepArgs& args, const Feature& shared, int32_t begin, int32_
     const Bag bag = finder.At(list, k);
     if (++k == feature.bags.per_list) k = 0, ++list;
     const bool divides = feature.mode != Mode::kSum;
-    const double measure = divides ? table.Measure(feature, bag.begin, bag.end, /*step=*/1) : 1;
+    const double measure =
+        divides ? table.Measure(feature, bag.slots.begin, bag.slots.end, /*step=*/1) : 1;
     const Scale scale = ScaleOfBag(feature.mode, measure);
-    for (int32_t slot = bag.begin; slot < bag.end; ++slot) {
+    for (int32_t slot = bag.slots.begin; slot < bag.slots.end; ++slot) {
       const int32_t id = feature.ids[slot];
       const bool moves = table.Names(id, feature.rows) && trained.Holds(feature.first_row + id);
       const float weight = scale.Times(feature.weights ? feature.weights[slot] : 1);

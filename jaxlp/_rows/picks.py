@@ -16,6 +16,7 @@ from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Axes, Result, Shard, Signature, token_axes
 from jaxlp._core.types import INT32, Arrays, MeshAxes, Size, Spec, Types, sum_dtype
 from jaxlp._rows import bag_kernels, plain, plain_bags
+from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
 from jaxlp._rows.types import Side, Sink, Source
 
@@ -114,7 +115,11 @@ class Spread(ShardedOperation):
         source = Source(x["pooled"].astype(sum_dtype(x["pooled"].dtype)), x.get("bags"))
         sink = Sink(shape, self.dtype, *on_shard(shard, "rows", x["ids"], self.side))
         picks = _own_picks(shard, x)
-        sums = bag_kernels.spread_picks(shard, source, picks, sink, x.get("weights"))
+
+        def sum_into(sink: Sink) -> Array:
+            return bag_kernels.spread_picks(shard, source, picks, sink, x.get("weights"))
+
+        sums = summed_into(shard, sink, sum_into)
         return {"table": shard.sum(sums, slots[self.stack_ndim :])}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:

@@ -20,6 +20,7 @@ from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, token_axes
 from jaxlp._core.types import Arrays, Size, Spec, Types, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, kernels
+from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
 from jaxlp._rows.types import Side, Sink, Source
 
@@ -102,13 +103,11 @@ class SumRows(ShardedOperation):
         sink = on_shard(shard, "sink_rows", x.get("sink_ids"), self.sink_side)
         is_fixed = self.rows is None and x["source"].ndim - 2 <= self.stack_ndim
         kernel = bag_kernels.sum_fixed_bags if is_fixed else kernels.sum_rows
-        sums = kernel(
-            shard,
-            Source(x["source"], *source),
-            Sink(shape, dtype, *sink),
-            x.get("weights"),
-            self.linear,
-        )
+
+        def sum_into(sink: Sink) -> Array:
+            return kernel(shard, Source(x["source"], *source), sink, x.get("weights"), self.linear)
+
+        sums = summed_into(shard, Sink(shape, dtype, *sink), sum_into)
         return {"sums": shard.sum(sums, summed).astype(self.dtype)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:

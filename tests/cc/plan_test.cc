@@ -65,6 +65,13 @@ void CheckEmbedding() {
     CHECK((sum.slices - 1ll) * sum.slice_length < count);
     CHECK(sum.blocks * cuda::kThreads >= sum.slices * width && sum.blocks <= cuda::kMaxBlocks);
   }
+  const BagPlan bags = PlanBags(count, width);
+  CHECK(bags.tiles <= kMaxBagTiles && bags.tile_length % cuda::kThreads == 0);
+  CHECK(int64_t{bags.tiles} * bags.tile_length >= count);
+  CHECK((bags.tiles - 1ll) * bags.tile_length < count && bags.Blocks(1) <= cuda::kMaxBlocks);
+  // WalkBags' 32-bit place, after its last step.
+  CHECK(width + int64_t{bags.ways} * cuda::kThreads < int64_t{1} << 32);
+
   CHECK(count >> (SortPasses(count) * kDigitBits) == 0);
   const TeamPlan dot = PlanTeams(count, width, /*packs_per_lane=*/2);
   CHECK(dot.blocks * cuda::kThreads >> dot.lanes_log2 >= count && dot.blocks <= cuda::kMaxBlocks);

@@ -79,8 +79,26 @@ class H100CompileTest(support.TestCase):
         ids, bags = ((TOKENS,), np.int32), ((TOKENS, 32), np.int32)
         self.check(["gather"], 0, with_tangent(jaxlp.embedding), table, ids, table)
         self.check(["sum_rows"], 2**24, transposed(jaxlp.embedding), table, ids, rows)
-        self.check(["sum_rows"], 2**25, with_tangent(jaxlp.embedding_bag), table, bags, table)
+        self.check(["pool_rows"], 2**25, with_tangent(jaxlp.embedding_bag), table, bags, table)
         self.check(["sum_rows"], 2**25, transposed(jaxlp.embedding_bag), table, bags, rows)
+
+    def test_ragged_bags_need_no_xla_kernel(self):
+        types = ((10**6, 128), BF16), ((32 * TOKENS,), np.int32), ((TOKENS + 1,), np.int32)
+        text = compile_for_one(
+            functools.partial(jaxlp.embedding_bag, mode="mean"), *types
+        ).as_text()
+        self.assertEqual(support.kernels_in(text), {"pool_rows"})
+        self.assertNotIn("fusion", text)
+
+    def test_lookups_in_one_table_share_one_gradient(self):
+        def lookups(table, ids):
+            return sum(jaxlp.embedding(table, each) for each in ids)
+
+        types = ((CLASSES, 128), BF16), ((4, 32), np.int32), ((32, 128), BF16)
+        compiled = compile_for_one(transposed(lookups), *types)
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**22)
+        # They stay apart, so no two additions to a row race.
+        self.assertEqual(compiled.as_text().count(f"bf16[{CLASSES},128]{{1,0}} scatter("), 4)
 
     def test_sparse_step(self):
         def step(table, ids):

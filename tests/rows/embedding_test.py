@@ -88,6 +88,11 @@ class EmbeddingTest(support.TestCase):
         _, pull = jax.vjp(lookup, jnp.zeros((2, 8), table_dtype))
         self.assert_same(*pull(jnp.ones((4096, 8), BF16)), [8 * [4096], 8 * [0]])
 
+    def test_result_that_is_written_past_the_cache(self):
+        table, ids = self.normal((9, 512)), self.integers(8192, 11) - 1
+        rows = jaxlp.embedding(table, ids, padding_idx=-1)
+        np.testing.assert_array_equal(rows, oracle.embedding(table, ids, -1).astype(F32))
+
     def test_language_model_frequencies(self):
         self.check(self.normal((50257, 64), BF16), self.zipf(16384, 50257))
 

@@ -79,6 +79,7 @@ void __stwb(T* to, T value) {
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  ++jaxlp::emulator::launches;
   memset(data, value, bytes);
   return cudaSuccess;
 }

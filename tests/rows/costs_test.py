@@ -1,0 +1,107 @@
+"""What lookups and bags must not cost: dense gradients, scratch, XLA code and launches."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from jaxlp._core import backends
+from tests import oracle, support
+from tests.support import BF16, F32
+
+MIB = 2**20
+TABLE = jax.ShapeDtypeStruct((50000, 128), F32)
+ON_EMULATOR = backends.cpu.variant == "emulator"
+
+
+def compiled(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile()
+
+
+def scratch(program):
+    return program.memory_analysis().temp_size_in_bytes
+
+
+def gradient(lookup, rows):
+    """From the cotangent and the ids."""
+
+    def pull(cotangent, ids):
+        table = jnp.zeros((rows, cotangent.shape[-1]), cotangent.dtype)
+        return jax.vjp(lambda t: lookup(t, ids), table)[1](cotangent)[0]
+
+    return pull
+
+
+def one_by_one(table, ids):
+    return jnp.stack([jaxlp.embedding(table, each, padding_idx=7) for each in ids])
+
+
+def in_a_scan(table, ids):
+    return jax.lax.map(lambda each: jaxlp.embedding(table, each, padding_idx=7), ids)
+
+
+class CostsTest(support.TestCase):
+    @parameterized.parameters((one_by_one, 16), (in_a_scan, 64))
+    def test_lookups_in_one_table_share_one_gradient(self, lookups, count):
+        rows, width = TABLE.shape
+        ids = self.rng.choice(np.int32([-1, 0, 7, 8, 31_000, rows - 1, rows]), (count, 32))
+        cotangent = self.normal((count, 32, width), mean=1)
+        program = compiled(gradient(lookups, rows), cotangent, ids)
+        self.assertIn("sum_rows", support.kernels_in(program.as_text()))
+        self.assertLess(scratch(program), TABLE.size * 4 / 2)
+        self.assertNotRegex(program.as_text(), rf"f32\[{rows},{width}\]\S* (add|copy)\(")
+        self.assert_close(
+            program(cotangent, ids), oracle.embedding_gradient(cotangent, ids, rows, 7)
+        )
+
+    def test_max_bags_hold_no_array_of_all_the_rows(self):
+        def step(table, ids):
+            pooled, pull = jax.vjp(lambda t: jaxlp.embedding_bag(t, ids, mode="max"), table)
+            return pull(pooled)
+
+        table, ids = jax.ShapeDtypeStruct((50000, 128), BF16), np.zeros((8192, 32), np.int32)
+        self.assertLess(scratch(compiled(step, table, ids)), ids.size * 128 * 2 / 2)
+
+    def test_max_norm_holds_no_array_of_all_the_rows(self):
+        table, ids = jax.ShapeDtypeStruct((50000, 512), BF16), np.zeros((8192, 32), np.int32)
+        for lookup in (jaxlp.embedding, jaxlp.embedding_bag):
+            program = compiled(lambda t, i, lookup=lookup: lookup(t, i, max_norm=1), table, ids)
+            self.assertLess(scratch(program), ids.size * 512 * 2 / 8)
+
+    def test_gradient_of_a_narrow_table_marks_no_rows(self):
+        pull = gradient(jaxlp.embedding, 4 * MIB)
+        self.assertLess(scratch(compiled(pull, np.ones((64, 1), BF16), np.arange(64))), MIB)
+
+    @parameterized.parameters("sum", "mean", "sqrtn", "max")
+    def test_ragged_bags_are_one_custom_call(self, mode):
+        def pool(table, ids, offsets):
+            return jaxlp.embedding_bag(table, ids, offsets, mode=mode, padding_idx=-1)
+
+        text = compiled(pool, TABLE, np.zeros((2, 99), np.int32), np.zeros((2, 9), np.int32))
+        steps = set(re.findall(r" ([a-z-]+)\(", text.as_text().partition("ENTRY")[2]))
+        free = {"parameter", "constant", "get-tuple-element", "bitcast"}
+        self.assertEqual(steps - free, {"custom-call"})
+
+
+@absltest.skipUnless(ON_EMULATOR, "only the emulator counts CUDA's launches")
+class LaunchesTest(support.TestCase):
+    def launches(self, function, *arguments):
+        before = backends.cpu.launches()
+        jax.block_until_ready(jax.jit(function)(*arguments))
+        return backends.cpu.launches() - before
+
+    def test_gradient_of_16384_ids(self):
+        cotangent, ids = self.normal((16384, 8), BF16), self.integers(16384, 50257)
+        self.assertEqual(self.launches(gradient(jaxlp.embedding, 50257), cotangent, ids), 3)
+
+    def test_ragged_bags_take_as_many_as_fixed_ones(self):
+        table, ids = self.normal((9, 8), BF16), self.integers((300, 4), 9)
+        self.assertEqual(self.launches(jaxlp.embedding_bag, table, ids), 3)
+        self.assertEqual(self.launches(jaxlp.embedding_bag, table, ids.ravel(), np.arange(300)), 3)
+
+
+if __name__ == "__main__":
+    absltest.main()
