@@ -22,6 +22,7 @@ from bench import (
     linear_post_training,
     post_training,
     records,
+    tables,
     timing,
 )
 from bench.records import Record
@@ -37,6 +38,7 @@ def _suite() -> Suite:
         | linear_cross_entropy.suite()
         | linear_post_training.suite()
         | embedding_bag.suite()
+        | tables.suite()
     )
 
 

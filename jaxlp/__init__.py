@@ -7,7 +7,7 @@ import types
 # In a source folder, this finds the kernels that `pip install .` has put elsewhere.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxlp import reference, testing
+from jaxlp import optim, reference, testing
 from jaxlp._core.backends import export_checks
 from jaxlp._loss import (
     Aux,
@@ -19,12 +19,14 @@ from jaxlp._loss import (
     log_probs,
     top_k,
 )
-from jaxlp._rows import add_rows, embedding, embedding_bag, take_rows
+from jaxlp._rows import Bags, TableSet, add_rows, embedding, embedding_bag, set_rows, take_rows
 
 __all__ = [
     "Aux",
+    "Bags",
     "LogProbs",
     "Logits",
+    "TableSet",
     "add_rows",
     "cross_entropy",
     "divergence",
@@ -33,7 +35,9 @@ __all__ = [
     "export_checks",
     "linear_cross_entropy",
     "log_probs",
+    "optim",
     "reference",
+    "set_rows",
     "take_rows",
     "testing",
     "top_k",

@@ -3,6 +3,8 @@
 The functions also take complex numbers, which is how `directional` differentiates them.
 """
 
+import itertools
+
 import numpy as np
 
 
@@ -201,6 +203,14 @@ class LinearCrossEntropy(CrossEntropy):
         )
 
 
+def bounds_of(ids, offsets):
+    """Each bag's first slot and the one after its last, among the flat ids."""
+    if offsets is None:
+        offsets = np.arange(np.prod(ids.shape[:-1], dtype=int) + 1) * ids.shape[-1]
+    lists = np.reshape(offsets, (-1, np.shape(offsets)[-1]))
+    return [p for i, row in enumerate(lists) for p in itertools.pairwise(row + i * ids.shape[-1])]
+
+
 class Bags:
     """Pools `ids[begin:end]` for each pair of `bounds`. Ids are valid or padding."""
 
@@ -227,13 +237,15 @@ class Bags:
             clipped = norms.real > (max_norm or np.inf)
             scales = np.where(clipped, (max_norm or 1) / np.where(clipped, norms, 1), 1)
             rows = rows * scales
-            total = (shares.sum() or np.inf) if mode == "mean" else 1
+            divisors = {"mean": shares.sum(), "sqrtn": np.sqrt((shares**2).sum())}
+            total = divisors.get(mode, 1) or np.inf
             if mode == "max" and len(bag):
                 shares = np.arange(len(bag))[:, None] == rows.real.argmax(0)
             pooled.append((shares * rows).sum(0) / total)
             radial = np.where(clipped, rows / (max_norm or 1), 0)
             factors = scales / (counts[ids[bag], None] if scale_grad_by_freq else 1)
-            centred = rows - pooled[-1] if mode == "mean" else rows
+            d_total = shares / total if mode == "sqrtn" else mode == "mean"
+            centred = rows - pooled[-1] * d_total
             self._bags.append((bag, ids[bag], shares / total, radial, factors, centred / total))
         self.pooled = np.reshape(pooled, (len(bounds), table.shape[1]))
 

@@ -8,7 +8,8 @@
 #include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
 #include "cc/loss/top_k_args.h"
-#include "cc/rows/args.h"
+#include "cc/rows/bags.h"
+#include "cc/rows/update_args.h"
 
 namespace jaxlp::cpu {
 
@@ -33,9 +34,25 @@ void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::SumArgs& args);
 template <Isa>
+void Run(Pool& pool, const rows::AddArgs& args);
+template <Isa>
 void Run(Pool& pool, const rows::DotArgs& args);
 template <Isa>
+void Run(Pool& pool, const rows::SpreadArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::ShrinkArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::PoolArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::MaxArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::LocateArgs& args);
+template <Isa>
 void Run(Pool& pool, const rows::DistinctArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::SetArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::StepArgs& args);
 
 template <Isa>
 void Run(Pool& pool, const loss::TopKArgs& args);

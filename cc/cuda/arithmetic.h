@@ -21,8 +21,10 @@ struct Arithmetic {
   JAXLP_INLINE static float Exp2(float x) { return exp2f(x); }
 #ifdef __CUDA_ARCH__
   JAXLP_INLINE static float Divide(float a, float b) { return __fdividef(a, b); }
+  JAXLP_INLINE static float Sqrt(float x) { return __fdividef(1, rsqrtf(x)); }
 #else
   JAXLP_INLINE static float Divide(float a, float b) { return a / b; }
+  JAXLP_INLINE static float Sqrt(float x) { return sqrtf(x); }
 #endif
 };
 

@@ -5,7 +5,8 @@
 #include "cc/loss/args.h"
 #include "cc/loss/divergence_args.h"
 #include "cc/loss/top_k_args.h"
-#include "cc/rows/args.h"
+#include "cc/rows/bags.h"
+#include "cc/rows/update_args.h"
 
 namespace jaxlp::cuda {
 
@@ -20,6 +21,13 @@ void Run(Queue& queue, const loss::DivergenceGradientArgs& args);
 void Run(Queue& queue, const loss::TopKArgs& args);
 void Run(Queue& queue, const rows::GatherArgs& args);
 void Run(Queue& queue, const rows::SumArgs& args);
+void Run(Queue& queue, const rows::AddArgs& args);
 void Run(Queue& queue, const rows::DotArgs& args);
+void Run(Queue& queue, const rows::SpreadArgs& args);
+void Run(Queue& queue, const rows::ShrinkArgs& args);
+void Run(Queue& queue, const rows::PoolArgs& args);
+void Run(Queue& queue, const rows::MaxArgs& args);
+void Run(Queue& queue, const rows::LocateArgs& args);
+void Run(Queue& queue, const rows::StepArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -122,6 +122,7 @@ bool RunGrid(unsigned blocks, unsigned size, size_t shared_bytes,
     return Fail("bad launch size");
   threads.resize(kMaxThreads);
   pages_of_launch.clear();
+  ++launches;
   running_kernel = &kernel;
   position.blocks.x = blocks, position.threads.x = size;
   for (const unsigned block : Shuffled(blocks)) {

@@ -7,11 +7,13 @@
 #include <array>
 #include <exception>
 
+#include "cc/ffi/decode_bags.h"
 #include "cc/ffi/decode_divergence.h"
 #include "cc/ffi/decode_loss.h"
 #include "cc/ffi/decode_released_loss.h"
 #include "cc/ffi/decode_rows.h"
 #include "cc/ffi/decode_top_k.h"
+#include "cc/ffi/decode_updates.h"
 
 namespace jaxlp::ffi {
 
@@ -68,6 +70,12 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_sum_rows", Handle<Backend, DecodeSum>},
     Target{"jaxlp_add_rows", Handle<Backend, DecodeAdd>},
     Target{"jaxlp_dot_rows", Handle<Backend, DecodeDot>},
+    Target{"jaxlp_shrink_rows", Handle<Backend, DecodeShrink>},
+    Target{"jaxlp_pool_rows", Handle<Backend, DecodePool>},
+    Target{"jaxlp_max_rows", Handle<Backend, DecodeMax>},
+    Target{"jaxlp_spread_picks", Handle<Backend, DecodeSpread>},
+    Target{"jaxlp_locate_slots", Handle<Backend, DecodeLocate>},
+    Target{"jaxlp_step_rows", Handle<Backend, DecodeStep>},
 };
 
 }  // namespace jaxlp::ffi

@@ -48,6 +48,12 @@ def columns(logits: Array) -> Array:
     return jnp.zeros_like(logits, jnp.int32) + positions(logits.shape, -1)
 
 
+def in_each_row(array: Array, places: Array) -> Array:
+    """`take_along_axis` on the last axis. That one fails under `checkify`, and on some meshes."""
+    rows = (positions(places.shape, axis) for axis in range(places.ndim - 1))
+    return rows_at(array, *rows, places)
+
+
 def is_read(logits: Array, x: Arrays, options: RowOptions) -> Array:
     """Where the logits are neither padding nor in an ignored row."""
     limit = x["class_limit"][0] if "class_limit" in x else options.classes.real_length
@@ -102,9 +108,8 @@ def _class_weights(x: Arrays, u: Array) -> Array:
 def _picked(u: Array, picks: Array) -> Array:
     if picks.shape[-1] == 1:  # XLA fuses this with the other sums.
         return jnp.where(columns(u) == picks, u, 0).sum(-1, keepdims=True)
-    rows = (positions(picks.shape, axis) for axis in range(picks.ndim - 1))
     here = (picks >= 0) & (picks < u.shape[-1])
-    return jnp.where(here, rows_at(u, *rows, jnp.where(here, picks, 0)), 0)
+    return jnp.where(here, in_each_row(u, jnp.where(here, picks, 0)), 0)
 
 
 def _constants(x: Arrays, options: RowOptions) -> Arrays:
@@ -163,4 +168,4 @@ def largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
 def first_of(u: Array, classes: Array, k: int) -> Arrays:
     """The `k` largest of `u` as `top`, with their `classes`. Of equals, the earlier comes first."""
     top, places = jax.lax.top_k(jnp.where(u == 0, 0, u), k)  # It would put -0 after 0.
-    return {"top": top, "classes": jnp.take_along_axis(classes, places, -1)}
+    return {"top": top, "classes": in_each_row(classes, places)}

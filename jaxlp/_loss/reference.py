@@ -10,15 +10,15 @@ from jax import Array
 
 from jaxlp import _loss
 from jaxlp._core.arguments import Data, compiled, specifies
-from jaxlp._core.arithmetic import positions, scaled, times
-from jaxlp._core.types import resharded, rows_at, spec_of, sum_dtype
+from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.types import resharded, spec_of, sum_dtype
 from jaxlp._loss import arguments
 from jaxlp._loss.arguments import Options
 from jaxlp._loss.cross_entropy import weighted
 from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.pair_kernels import divergence_terms
-from jaxlp._loss.plain import capped, columns, first_of
+from jaxlp._loss.plain import capped, columns, first_of, in_each_row
 from jaxlp._loss.results import Aux, LogProbs, Loss
 from jaxlp._loss.tokens import Tokens
 
@@ -106,8 +106,7 @@ def _log_probs(tokens: Tokens) -> LogProbs:
     ids = tokens.picks
     asked = tokens.kept[..., None] & (ids != tokens.skip_label)
     is_class = tokens.source.classes.contains(ids)
-    rows = (positions(ids.shape, axis) for axis in range(ids.ndim - 1))
-    values = -rows_at(softmax.surprise, *rows, jnp.where(is_class, ids, 0))
+    values = -in_each_row(softmax.surprise, jnp.where(is_class, ids, 0))
     values = jnp.where(asked, nan_unless(is_class | ~asked, values), 0)
     return LogProbs(values.reshape(tokens.array("ids").shape), entropy, lse)
 
@@ -133,7 +132,7 @@ def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
     softmax = _softmax(tokens.source, tokens)
     order = _whole_rows(softmax.order)
     ids = first_of(order, columns(order), k)["classes"]
-    values = -jnp.take_along_axis(_whole_rows(softmax.surprise), ids, -1)
+    values = -in_each_row(softmax.surprise, ids)
     return values, jnp.where(jnp.isnan(softmax.lse)[..., None], -1, ids)
 
 

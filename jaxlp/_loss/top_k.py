@@ -209,7 +209,7 @@ def _normalized(best: Arrays, sums: Arrays, row_scale: Array | None) -> Arrays:
     top = best["top"][:, :1]
     rise = top - sums["max"]
     factors = decay(row_scale, rise)
-    beaten = jnp.where(rise == 0, 0, factors).sum(-1) + ((rise == 0).sum(-1) - 1)
+    beaten = jnp.where(rise == 0, 0, factors).sum(-1) + ((rise == 0).sum(-1, top.dtype) - 1)
     log_sum = jnp.log1p((factors * sums["rest"]).sum(-1) + beaten)[:, None]
     valid = jnp.isfinite(scaled(row_scale, top) + log_sum)
     values = nan_unless(valid, scaled(row_scale, best["top"] - top) - log_sum)

@@ -127,8 +127,26 @@ class H100CompileTest(support.TestCase):
         ids, bags = ((TOKENS,), np.int32), ((TOKENS, 32), np.int32)
         self.check(["gather"], 0, with_tangent(jaxlp.embedding), table, ids, table)
         self.check(["sum_rows"], 2**24, transposed(jaxlp.embedding), table, ids, rows)
-        self.check(["sum_rows"], 2**25, with_tangent(jaxlp.embedding_bag), table, bags, table)
+        self.check(["pool_rows"], 2**25, with_tangent(jaxlp.embedding_bag), table, bags, table)
         self.check(["sum_rows"], 2**25, transposed(jaxlp.embedding_bag), table, bags, rows)
+
+    def test_ragged_bags_need_no_xla_kernel(self):
+        types = ((10**6, 128), BF16), ((32 * TOKENS,), np.int32), ((TOKENS + 1,), np.int32)
+        text = compile_for_one(
+            functools.partial(jaxlp.embedding_bag, mode="mean"), *types
+        ).as_text()
+        self.assertEqual(support.kernels_in(text), {"pool_rows"})
+        self.assertNotIn("fusion", text)
+
+    def test_lookups_in_one_table_share_one_gradient(self):
+        def lookups(table, ids):
+            return sum(jaxlp.embedding(table, each) for each in ids)
+
+        types = ((CLASSES, 128), BF16), ((4, 32), np.int32), ((32, 128), BF16)
+        compiled = compile_for_one(transposed(lookups), *types)
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**22)
+        # They stay apart, so no two additions to a row race.
+        self.assertEqual(compiled.as_text().count(f"bf16[{CLASSES},128]{{1,0}} scatter("), 4)
 
     def test_sparse_step(self):
         def step(table, ids):
@@ -143,6 +161,36 @@ class H100CompileTest(support.TestCase):
             ((256,), np.int32),
             donate_argnums=0,
         )
+
+    def test_step_that_sets_rows_and_returns_its_loss(self):
+        def step(table, ids):
+            rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32, size=100)
+            return jaxlp.set_rows(table, rows, np.ones((100, 64), F32)), values.sum()
+
+        self.check(
+            ["gather"], 2**22, step, ((10**7, 64), BF16), ((256,), np.int32), donate_argnums=0
+        )
+
+    @parameterized.parameters(False, True)
+    def test_table_step_is_two_calls_in_place(self, row_wise):
+        shapes = {f"t{i}": (10**6 + i, 128) for i in range(26)}
+        tables = jaxlp.TableSet(shapes, optimizer=jaxlp.optim.adam(0.1, row_wise=row_wise))
+        batch = dict.fromkeys(shapes, jax.ShapeDtypeStruct((2048, 32), np.int32))
+        batch["t0"] = jaxlp.Bags(*(jax.ShapeDtypeStruct([n], np.int32) for n in (65536, 2049)))
+
+        def step(state, batch):
+            return tables.update(state, batch, tables.lookup(state, batch), jax.random.key(0))
+
+        sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+        types = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            (jax.eval_shape(tables.init, jax.random.key(0)), batch),
+        )
+        compiled = jax.jit(step, donate_argnums=0).lower(*types).compile()
+        calls = re.findall(r'custom_call_target="jaxlp_(\w+)"', compiled.as_text())
+        self.assertCountEqual(calls, ["pool_rows", "step_rows"])
+        # A row for each id would take 256 bytes.
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 26 * 65536 * 48)
 
     def test_linear_loss(self):
         step, head = (

@@ -18,6 +18,7 @@ SOUND = {
     "embedding_bag": {"table": MATRIX, "ids": [0, 1]},
     "take_rows": {"table": MATRIX, "ids": [0, 1]},
     "add_rows": {"table": MATRIX, "rows": [0, 1, 1], "updates": MATRIX},
+    "set_rows": {"table": MATRIX, "rows": [0, 1, 1], "values": MATRIX},
     "cross_entropy": {"logits": MATRIX, "labels": [0, 1, 2]},
     "linear_cross_entropy": {"hidden": MATRIX, "head": MATRIX, "labels": [0, 1, 2]},
     "log_probs": {"logits": MATRIX, "ids": [0, 1, 2]},
@@ -47,6 +48,8 @@ MISTAKES = {
     "mask": [np.ones(5), np.ones((3, 3)), "x"],
     "hidden": [1.0, MATRIX.T, MATRIX.astype(int)],
     "updates": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(int)],
+    "values": [MATRIX[0], MATRIX[:, :1], MATRIX.astype(complex), "x"],
+    "size": [-1, 2**31, 2.0, True],
     "ids": NOT_INTEGERS,
     "rows": NOT_INTEGERS,
     "labels": [*NOT_INTEGERS, [0], 0, [[0], [1], [2]], MATRIX[:, :2]],
@@ -72,6 +75,10 @@ MISTAKES = {
     "key": [0, "x", np.zeros((3, 2), np.uint32)],
     "vocab_axis_name": ["no such axis"],
 }
+OWN_MISTAKES = {
+    ("log_probs", "ids"): [value for value in NOT_INTEGERS if value is not None],
+    ("set_rows", "table"): [1.0, "x", None],
+}
 
 
 class ArgumentsTest(support.TestCase):
@@ -80,9 +87,7 @@ class ArgumentsTest(support.TestCase):
         function = getattr(api, name)
         jax.eval_shape(lambda: function(**SOUND[name]))
         for argument in inspect.signature(function).parameters:
-            for value in MISTAKES[argument]:
-                if value is None and (name, argument) == ("log_probs", "ids"):
-                    continue
+            for value in OWN_MISTAKES.get((name, argument), MISTAKES[argument]):
                 with self.assertRaisesRegex(
                     (TypeError, ValueError), f"^{argument} ", msg=f"{argument}={value!r}"
                 ):
@@ -92,7 +97,7 @@ class ArgumentsTest(support.TestCase):
         for message, arguments in (
             ("^weights .*'max'", {"ids": [0], "weights": [1.0], "mode": "max"}),
             ("^ids .*scalar", {"ids": 0}),
-            (r"^ids .*\[n\]", {"ids": [[0]], "offsets": [0, 1]}),
+            ("^offsets must have the leading axes", {"ids": [[0]], "offsets": [0, 1]}),
         ):
             self.assertRaisesRegex(ValueError, message, jaxlp.embedding_bag, MATRIX, **arguments)
 
@@ -184,7 +189,7 @@ class ArgumentsTest(support.TestCase):
         with jax.enable_x64():
             lowered = jax.jit(jax.value_and_grad(loss)).lower(table)
             value, gradient = lowered.compile()(table)
-        on_floats = support.kernels_in(lowered.as_text()) - {"distinct"}
+        on_floats = support.kernels_in(lowered.as_text()) - {"distinct", "locate_slots"}
         self.assertEqual(bool(on_floats), dtype == F32)
         exact = oracle.LinearCrossEntropy(oracle.f64(table)[ids].mean(1), table, 0, ids[:, 0])
         d_hidden, d_head, _ = exact.gradients()

@@ -12,7 +12,7 @@ import optax
 from absl.testing import parameterized
 
 import jaxlp
-from tests import oracle, support
+from tests import oracle, support, table_oracle
 from tests.support import BF16, F32
 
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
@@ -85,28 +85,28 @@ def _linear(tokens, depth, classes, reduction):
 
 def _bags(ragged, mode):
     def draw(case):
-        shape = 12 if ragged else (3, 4)
+        shape = (2, 6) if ragged else (3, 4)
         x = {"table": case.normal((5, 3)), "ids": case.integers(shape, 6) - 1}
         if mode != "max":
             x["weights"] = _positive(case, shape)
         if ragged:
-            x["offsets"] = np.cumsum([2, *case.rng.permutation([0, 4, 6])], dtype=np.int32)
+            steps = [[1, *case.rng.permutation(lengths)] for lengths in ([0, 5], [2, 2])]
+            x["offsets"] = np.cumsum(steps, -1, dtype=np.int32)
         return x
 
-    def exact(table, ids, weights=None, offsets=(0, 4, 8, 12)):
-        bounds = list(itertools.pairwise(offsets))
-        return oracle.Bags(table, ids, bounds, weights, **options).pooled
+    def exact(table, ids, weights=None, offsets=None):
+        pooled = oracle.Bags(table, ids, oracle.bounds_of(ids, offsets), weights, **options).pooled
+        return pooled.reshape(2, 2, -1) if ragged else pooled
 
     options = {"mode": mode, "padding_idx": -1}
-    slots = "n" if ragged else "b, n"
     return Operation(
         lambda api, **x: api.embedding_bag(**x, **options),
         exact,
         draw,
         ("table",) if mode == "max" else ("table", "weights"),
-        {"sum_rows", "gather"} if mode == "max" else {"sum_rows"},
-        {"table": "v, d", "ids": slots, "weights": slots, "offsets": "b + 1"},
-        "weights of a mean" if mode == "mean" else None,
+        {"max_rows" if mode == "max" else "pool_rows"},
+        {"table": "v, d", "ids": "m, n", "weights": "m, n", "offsets": "m, b + 1"},
+        "weights of a mean" if mode in ("mean", "sqrtn") else None,
     )
 
 
@@ -133,7 +133,7 @@ def _log_probs(api, x):
         found = api.log_probs(logits, x["ids"], temperature=x["temperature"])
     else:
         found = oracle.LogProbs(exact(), x["ids"], temperature=x["temperature"], logit_scale=0.8)
-    return (found.entropy + found.lse / 4)[:, None] - found.values / 2
+    return (found.entropy + found.lse).reshape(-1, 1) - found.values
 
 
 def _divergence(api, x):
@@ -159,7 +159,10 @@ def _of_logits(function, kernels, *names, constant=()):
     def draw(case):
         x = {name: case.normal(shape) for name, (shape, _) in _LOGITS_SHAPES.items()}
         x |= {name: _positive(case, x[name].shape) for name in ("targets", "temperature")}
-        x |= {"smoothing": x["temperature"][0] / 4, "mask": case.rng.permutation([0, 1, 1])}
+        x |= {
+            "smoothing": x["temperature"][0] / 4,
+            "mask": case.rng.permutation(np.int32([0, 1, 1])),
+        }
         x["ids"] = case.integers((3, 2), 3)
         x["ids"][case.rng.integers(3)] = -100
         return {name: np.asarray(x[name]) for name in (*names, *constant)}
@@ -171,6 +174,7 @@ def _of_logits(function, kernels, *names, constant=()):
         names,
         kernels | (support.product_kernels() if "head" in names else set()),
         {name: symbolic for name, (_, symbolic) in _LOGITS_SHAPES.items()},
+        "f32 gradient that changes sign",
     )
 
 
@@ -199,8 +203,58 @@ def _looked_up(table, ids):
     return np.where(ids[:, None] < 0, 0, table[ids])
 
 
+def _with_rows_set(table, rows, values):
+    stored = dict(zip(rows, values, strict=True))
+    return np.array([stored.get(number, row) for number, row in enumerate(table)])
+
+
 def _draw_lookup(case):
     return {"table": case.normal((4, 3)), "ids": case.integers(7, 5) - 1}
+
+
+def _table_set(updates):
+    """Two features on one table. The result is their lookup, or the table after a step."""
+    features = {"fixed": ("t", "mean"), "ragged": ("t", "mean")}
+    options = {"learning_rate": 0.5, "eps": 1.0, "row_wise": True, "weight_decay": 0.5}
+
+    def batch(ids, weights=None):
+        return {"fixed": ids, "ragged": jaxlp.Bags(ids[0], np.int32([1, 3]), weights)}
+
+    def run(lookup, update, ids, weights=None, gradients=None):
+        if updates:
+            return update(batch(ids), {"fixed": gradients, "ragged": gradients[:1]})
+        pooled = lookup(batch(ids, weights))
+        return pooled["fixed"] + pooled["ragged"]
+
+    def function(api, table, **x):
+        optimizer = jaxlp.optim.adam(**options)
+        tables = api.TableSet({"t": (3, 2)}, features, optimizer=optimizer, dtype=table.dtype)
+        state = tables.from_arrays({"t": table})
+
+        def update(*arguments):
+            return tables.to_arrays(tables.update(state, *arguments))["t"]
+
+        return run(functools.partial(tables.lookup, state), update, **x)
+
+    def exact(table, **x):
+        tables = table_oracle.Tables({"t": table}, features, "adam", **options)
+        return run(tables.lookup, lambda *arguments: tables.update(*arguments)["t"], **x)
+
+    def draw(case):
+        x = {"table": case.normal((3, 2)), "ids": case.integers((2, 3), 4) - 1}
+        return x | (
+            {"gradients": _positive(case, (2, 2))} if updates else {"weights": _positive(case, 3)}
+        )
+
+    return Operation(
+        function,
+        exact,
+        draw,
+        ("table", "gradients" if updates else "weights"),
+        {"step_rows" if updates else "pool_rows"},
+        {"table": "3, 2", "ids": "b, n", "weights": "n", "gradients": "b, 2"},
+        None if updates else "weights of a mean",
+    )
 
 
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
@@ -242,7 +296,7 @@ OPERATIONS = {
         "across a limited row",
     ),
     "bags": _bags(ragged=False, mode="sum"),
-    "ragged_bags": _bags(ragged=True, mode="mean"),
+    "ragged_bags": _bags(ragged=True, mode="sqrtn"),
     "max_bags": _bags(ragged=False, mode="max"),
     "take_rows": Operation(
         _taken, _looked_up, _draw_lookup, ("table",), {"gather"}, {"table": "v, d", "ids": "n"}
@@ -259,6 +313,20 @@ OPERATIONS = {
         {"add_rows"},
         {"table": "v, d", "rows": "n", "updates": "n, d"},
     ),
+    "set_rows": Operation(
+        lambda api, **x: api.set_rows(**x),
+        _with_rows_set,
+        lambda case: {
+            "table": case.normal((4, 2)),
+            "rows": case.integers(5, 6) - 1,
+            "values": case.normal((5, 2)),
+        },
+        ("table", "values"),
+        set(),  # Only the CPU has a kernel for it.
+        {"table": "v, d", "rows": "n", "values": "n, d"},
+    ),
+    "table_set_lookup": _table_set(updates=False),
+    "table_set_update": _table_set(updates=True),
 }
 
 
@@ -357,6 +425,15 @@ def logits_job(function, tokens, classes, depth=None, k=100):
 
 _OF_LOGITS = ("log_probs", "soft_targets", "divergence", "top_k")
 
+
+_TABLES = jaxlp.TableSet({"a": (46000, 256), "b": (80, 256)}, optimizer=jaxlp.optim.sgd(1))
+
+
+def _looked_up_in_a_set(table, ids):
+    (group,) = jax.eval_shape(_TABLES.init, jax.random.key(0))["tables"]
+    return sum(_TABLES.lookup({"tables": {group: table}}, {"a": ids, "b": ids}).values())
+
+
 JOBS = {
     **{name: logits_job(name, 512, 32000) for name in _OF_LOGITS},
     **{f"head_{name}": logits_job(name, 2048, 32000, depth=256) for name in _OF_LOGITS},
@@ -383,6 +460,18 @@ JOBS = {
         _types(table=(50000, 256), ids=(1024, 16), weights=(1024, 16)),
         ("table", "weights"),
     ),
+    "max_bags": Job(
+        functools.partial(jaxlp.embedding_bag, mode="max"),
+        lambda table, ids: table[ids].max(-2),
+        _types(table=(50000, 128), ids=(8192, 32)),
+        ("table",),
+    ),
+    "table_set_lookup": Job(
+        _looked_up_in_a_set,
+        lambda table, ids: table[ids].sum(-2) + table[ids + 46000].sum(-2),
+        _types(table=(46080, 256), ids=(1024, 16)),
+        ("table",),
+    ),
     "take_rows": Job(
         lambda **x: jaxlp.take_rows(**x)[1],
         lambda table, ids: table[jnp.unique(ids, size=ids.size)],
@@ -394,5 +483,11 @@ JOBS = {
         lambda table, rows, updates: table.at[rows].add(updates),
         _types(table=(50000, 256), rows=(8192,), updates=(8192, 256)),
         ("table", "updates"),
+    ),
+    "set_rows": Job(
+        jaxlp.set_rows,
+        lambda table, rows, values: table.at[rows].set(values),
+        _types(table=(50000, 256), rows=(8192,), values=(8192, 256)),
+        ("table", "values"),
     ),
 }

@@ -14,12 +14,21 @@ def model(table, ids):
     """Between them, this function's derivatives call every kernel."""
     _, values, local_ids = jaxlp.take_rows(table, ids)
     hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
+    hidden += jaxlp.embedding_bag(table, ids.ravel(), np.arange(7), mode="max", max_norm=1)
     table = jaxlp.add_rows(table, ids[:, 0], hidden, key=jax.random.key(0))
+    table = jaxlp.set_rows(table, ids[:, 1], hidden)
     linear = jaxlp.linear_cross_entropy(
         hidden, table, ids[:, 0], bias=table[:, 0], reduction="none", chunk_size=4
     )
     loss = jaxlp.cross_entropy(hidden, ids[:, 1], class_weights=np.ones(8), label_smoothing=0.1)
     return linear.sum() + loss
+
+
+def table_step(table, ids):
+    tables = jaxlp.TableSet({"t": table.shape}, optimizer=jaxlp.optim.adam(1))
+    state = tables.from_arrays({"t": table})
+    batch = {"t": jaxlp.Bags(ids, np.zeros((6, 4), np.int32), ids)}
+    return tables.update(state, batch, {"t": np.ones((6, 3, 8), F32)}, jax.random.key(0))
 
 
 def call(target, operands, results, aliases=None, **attributes):
@@ -41,7 +50,8 @@ def recorded_calls():
         return run
 
     def derivatives(table):
-        return jax.grad(model)(table, ids), jax.jvp(lambda t: model(t, ids), (table,), (table,))
+        tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
+        return jax.grad(model)(table, ids), tangents, table_step(table, ids)
 
     ids = np.zeros((6, 2), np.int32)
     with absltest.mock.patch.object(jax.ffi, "ffi_call", record):
@@ -70,7 +80,8 @@ class HandlersTest(support.TestCase):
             broken += [(operands, results, aliases, {})] if attributes else []
             broken += [([(operands[0][0], np.int8), *operands[1:]], results, None, attributes)]
             for i, (shape, dtype) in enumerate(results):
-                if np.prod(shape) > 1:
+                # That kernel's result is what tells it the length of the lists.
+                if np.prod(shape) > 1 and kernel != "jaxlp_locate_slots":
                     shorter = [
                         *results[:i],
                         ((*shape[:-1], shape[-1] - 1), dtype),

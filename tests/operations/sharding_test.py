@@ -39,6 +39,8 @@ class JitTest(ShardingTestCase):
             for name in ("ragged bags", "linear, per token")
             for kind in ("auto", "explicit")
         ),
+        ("lists of bags", "tokens", "auto"),
+        ("lists of bags", "both", "explicit"),
         ("linear", "both", "mixed"),
         ("bags", "both", "mixed"),
     )
@@ -57,9 +59,12 @@ class JitTest(ShardingTestCase):
         ("bags", "hidden"),
         ("linear", "hidden"),
         ("lookup", "vocabulary"),
+        ("ragged bags", "both", {"mode": "max"}),
+        ("lists of bags", "hidden", {"mode": "sqrtn", "max_norm": 1.2}),
     )
-    def test_sizes_that_do_not_divide_the_mesh(self, name, split):
+    def test_sizes_that_do_not_divide_the_mesh(self, name, split, options=None):
         loss, *problem = self.problem(name, split, tokens=13, classes=9, depth=7)
+        loss = functools.partial(loss, **options or {})
         arrays, specs = self.with_tangent(*problem)
 
         def constrained(*arrays):
@@ -79,9 +84,8 @@ class JitTest(ShardingTestCase):
     )
     def test_lookup_options(self, kind, name, mode):
         loss, *problem = self.problem(name, "both", classes=10)
-        loss = functools.partial(
-            loss, mode=mode, scale_grad_by_freq=True, max_norm=2.0 if mode == "max" else None
-        )
+        max_norm = 2.0 if (mode == "max") == (name == "bags") else None
+        loss = functools.partial(loss, mode=mode, scale_grad_by_freq=True, max_norm=max_norm)
         arrays, specs = self.with_tangent(*problem)
         self.assert_as_on_one_device(
             self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)[0], loss, arrays
@@ -136,7 +140,8 @@ class JitTest(ShardingTestCase):
     def test_sparse_step_draws_the_same_bits(self, kind, split):
         def step(table, ids):
             rows, values, _ = jaxlp.take_rows(table, ids, dtype=F32)
-            return jaxlp.add_rows(table, rows, values / 1000, key=jax.random.key(0))
+            table = jaxlp.add_rows(table, rows, values / 1000, key=jax.random.key(0))
+            return jaxlp.set_rows(table, rows[::2], values[::2] / 3, key=jax.random.key(1))
 
         t, v, d = SPLITS[split]
         arrays = self.normal((CLASSES, DEPTH), BF16), self.integers((8, 5), CLASSES)

@@ -174,6 +174,10 @@ JAXLP_INLINE __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   return FromLanes<__m512>([&](int i) { return std::fma(a[i], b[i], c[i]); });
 }
 
+inline __m512 _mm512_sqrt_ps(__m512 a) {
+  return FromLanes<__m512>([&](int i) { return std::sqrt(a[i]); });
+}
+
 // The upper product of each pair is added first, and each addition rounds.
 inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   Raise(jaxlp_emulated_dot);
@@ -203,6 +207,13 @@ inline __m512 _mm512_reduce_ps(__m512 v, int mode) {
     return rounded_up ? std::nextafter(nearest, 0.0f) : nearest;
   });
 }
+
+inline void _mm256_stream_si256(__m256i* to, __m256i v) {
+  assert(reinterpret_cast<uintptr_t>(to) % sizeof(v) == 0);
+  memcpy(to, &v, sizeof(v));
+}
+
+inline void _mm_sfence() {}
 
 // v * 2^floor(powers)
 inline __m512 _mm512_scalef_ps(__m512 v, __m512 powers) {

@@ -55,6 +55,7 @@ inline uint32_t __match_any_sync(unsigned mask, uint32_t value, int line = __bui
   return peers;
 }
 
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline int32_t atomicAdd(int32_t* target, int32_t value) { return (*target += value) - value; }
@@ -86,6 +87,7 @@ void __stwb(T* to, T value) {
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  ++jaxlp::emulator::launches;
   memset(data, value, bytes);
   return cudaSuccess;
 }
