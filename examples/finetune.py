@@ -1,59 +1,18 @@
 """Fine-tunes a pretrained GPT-2 on a text file, and estimates the Hessian's top eigenvalue."""
 
 import argparse
-import json
 import pathlib
-import re
-from collections.abc import Callable
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-import safetensors.numpy
-import tokenizers
 
 from examples import text, training
+from examples.gpt2 import UNUSED_ARRAYS, Encoder, check_length, load, load_encoder, locate
 from examples.transformer import Params, PlainTransformer, Transformer
 
-Encoder = Callable[[str], np.ndarray]
-
-# The attention masks, and a copy of the table.
-UNUSED_ARRAYS = re.compile(r"\.attn\.(masked_)?bias$|^lm_head")
-
-
-def locate(model: str, file: str) -> pathlib.Path:
-    """One of a model's files, in its folder or from Hugging Face."""
-    if pathlib.Path(model).is_dir():
-        return pathlib.Path(model, file)
-    return pathlib.Path(huggingface_hub.hf_hub_download(model, file))
-
-
-def load_encoder(path: pathlib.Path) -> Encoder:
-    tokenizer = tokenizers.Tokenizer.from_str(text.read(path))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
-    return lambda corpus: np.array(tokenizer.encode(corpus).ids, np.int32)
-
-
-def load(name: str) -> tuple[Params, int, Encoder]:
-    """The parameters, the number of heads and the tokenizer."""
-    try:
-        config = json.loads(locate(name, "config.json").read_bytes())
-        if config.get("model_type") != "gpt2":
-            raise SystemExit(f"{name} is a {config.get('model_type')} model, not a gpt2.")
-        arrays = safetensors.numpy.load_file(locate(name, "model.safetensors"))
-        encode = load_encoder(locate(name, "tokenizer.json"))
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise SystemExit(f"Cannot load the model {name}: {error}") from error
-    params = {
-        key.removeprefix("transformer."): jnp.asarray(array, jnp.float32)
-        for key, array in arrays.items()
-        if not UNUSED_ARRAYS.search(key)
-    }
-    return params, config["n_head"], encode
+__all__ = ["UNUSED_ARRAYS", "Encoder", "load", "load_encoder", "locate", "main", "top_eigenvalue"]
 
 
 def top_eigenvalue(loss: training.Loss, params: Params, batch: Any, iterations: int) -> list[float]:
@@ -83,8 +42,7 @@ def main() -> None:
     arguments = parser.parse_args()
     corpus = text.read(arguments.file)
     params, heads, encode = load(arguments.model)
-    if arguments.length > (most := len(params["wpe.weight"])):
-        parser.error(f"--length must be at most {most} for this model")
+    check_length(arguments.length, params)
     batches = text.batches(encode(corpus), arguments.batch, arguments.length)
     model, probe = Transformer(heads), next(batches)
 

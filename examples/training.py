@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from examples.transformer import Params
 
-Loss = Callable[[Params, Array], Array]
+Loss = Callable[[Params, Any], Array]
 
 
 class State(NamedTuple):
@@ -32,7 +32,7 @@ def make_step(loss: Loss, rate: float) -> Any:
     """A step that overflows is skipped and halves the loss scale. Others raise it slowly."""
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(state: State, batch: Array) -> tuple[State, Array]:
+    def step(state: State, batch: Any) -> tuple[State, Array]:
         scale = 2 ** jnp.floor(jnp.log2(state.loss_scale))
         value, pull = jax.vjp(lambda params: loss(params, batch), state.params)
         gradient = jax.tree.map(lambda x: x / scale, *pull(scale))

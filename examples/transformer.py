@@ -54,6 +54,10 @@ class Transformer:
     def loss(self, params: Params, batch: Array) -> Array:
         return self.score(self.hidden(params, batch[:, :-1]), params[TABLE], batch[:, 1:])
 
+    def logits(self, params: Params, ids: Array, start: int = 0) -> jaxlp.Logits:
+        """Those of the positions from `start` on. Nothing is multiplied by the table yet."""
+        return jaxlp.Logits(self.hidden(params, ids)[:, start:], params[TABLE])
+
     def hidden(self, params: Params, ids: Array) -> Array:
         def norm(name: str, x: Array) -> Array:
             centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
@@ -104,3 +108,10 @@ class PlainTransformer(Transformer):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(
             dtype=jnp.float32
         )
+
+
+def plain_log_softmax(logits: jaxlp.Logits) -> Array:
+    """The logits are f32, because a pretrained GPT-2's lie near -100, where bf16 steps by 0.5."""
+    hidden = jnp.asarray(logits.x)
+    table = jnp.asarray(logits.head, hidden.dtype)
+    return jax.nn.log_softmax(jnp.matmul(hidden, table.T, preferred_element_type=jnp.float32))
