@@ -18,6 +18,7 @@ from examples import gpt2, text, training
 from examples.transformer import Params, PlainTransformer, Transformer, plain_log_softmax
 
 RATE = 1e-4
+DTYPE = jnp.float32  # On a CPU, XLA's bf16 layers can be several times slower.
 
 
 class Batch(NamedTuple):
@@ -58,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--teacher", default="openai-community/gpt2", help="a name or a folder")
     for name, default in (("steps", 40), ("batch", 4), ("length", 64), ("held-out-batches", 8)):
         parser.add_argument(f"--{name}", type=training.positive, default=default)
+    parser.add_argument("--repeats", type=training.positive, default=3, help="of the timed step")
     return parser.parse_args()
 
 
@@ -82,7 +84,7 @@ def main() -> None:
         for part in np.split(ids, [len(ids) * 9 // 10])
     )
     held_out = list(itertools.islice(unseen, arguments.held_out_batches))
-    ours = Distillation(Transformer(student_heads), Transformer(teacher_heads))
+    ours = Distillation(Transformer(student_heads, DTYPE), Transformer(teacher_heads, DTYPE))
     step, evaluate = training.make_step(ours.loss, RATE), jax.jit(ours.loss)
 
     before = statistics.fmean(float(evaluate(params, batch)) for batch in held_out)
@@ -91,10 +93,12 @@ def main() -> None:
     print(f"Held-out divergence, in nats a token: {before:.3f} before, {after:.3f} after")
 
     plain = Distillation(
-        PlainTransformer(student_heads), PlainTransformer(teacher_heads), plain_divergence
+        PlainTransformer(student_heads, DTYPE),
+        PlainTransformer(teacher_heads, DTYPE),
+        plain_divergence,
     )
     for name, each in (("jaxlp", step), ("plain JAX", training.make_step(plain.loss, RATE))):
-        print(f"{name:10}{training.cost(each, params, held_out[0], repeats=3)}")
+        print(f"{name:10}{training.cost(each, params, held_out[0], arguments.repeats)}")
 
 
 if __name__ == "__main__":

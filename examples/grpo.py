@@ -19,7 +19,8 @@ from examples.transformer import TABLE, Params, PlainTransformer, Transformer, p
 
 PROMPTS = ("My friend said", "Last night we", "The city is", "She wanted to")
 PROMPT_LENGTH = 3  # In tokens.
-RATE, ENTROPY_BONUS, KL_PENALTY = 3e-5, 0.02, 0.02
+RATE, ENTROPY_BONUS, KL_PENALTY = 5e-5, 0.02, 0.02
+DTYPE = jnp.float32  # On a CPU, XLA's bf16 layers can be several times slower.
 
 
 def reward(completion: str) -> int:
@@ -92,8 +93,9 @@ class Grpo:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    for name, default in (("steps", 30), ("group", 8), ("length", 8)):
+    for name, default in (("steps", 24), ("group", 8), ("length", 8)):
         parser.add_argument(f"--{name}", type=training.positive, default=default)
+    parser.add_argument("--repeats", type=training.positive, default=3, help="of the timed step")
     arguments = parser.parse_args()
     if arguments.group < 2:
         parser.error("--group must be at least 2, since a prompt's completions are compared")
@@ -106,7 +108,7 @@ def main() -> None:
     gpt2.check_length(arguments.length, reference, besides=PROMPT_LENGTH)
     decode = gpt2.load_tokenizer(gpt2.locate(arguments.model, "tokenizer.json")).decode
     prompts = np.repeat([encode(prompt)[:PROMPT_LENGTH] for prompt in PROMPTS], arguments.group, 0)
-    model = Transformer(heads)
+    model = Transformer(heads, DTYPE)
     step, state = training.make_step(Grpo(model).loss, RATE), training.start(reference)
 
     mean_rewards, entropies = [], []
@@ -125,9 +127,11 @@ def main() -> None:
     for row in ids[:: arguments.group].tolist():
         print(f"  {decode(row)!a}")
 
-    plain = Grpo(PlainTransformer(heads), plain_score)
+    plain = Grpo(PlainTransformer(heads, DTYPE), plain_score)
     for name, each in (("jaxlp", step), ("plain JAX", training.make_step(plain.loss, RATE))):
-        print(f"{name:10}{training.cost(each, reference, batch, repeats=3)}, without sampling")
+        print(
+            f"{name:10}{training.cost(each, reference, batch, arguments.repeats)}, without sampling"
+        )
 
 
 if __name__ == "__main__":

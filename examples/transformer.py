@@ -111,7 +111,5 @@ class PlainTransformer(Transformer):
 
 
 def plain_log_softmax(logits: jaxlp.Logits) -> Array:
-    """The logits are f32, because a pretrained GPT-2's lie near -100, where bf16 steps by 0.5."""
-    hidden = jnp.asarray(logits.x)
-    table = jnp.asarray(logits.head, hidden.dtype)
-    return jax.nn.log_softmax(jnp.matmul(hidden, table.T, preferred_element_type=jnp.float32))
+    """What plain JAX does with the result of `Transformer.logits`: it holds all the logits."""
+    return jax.nn.log_softmax(jnp.einsum("...d,vd->...v", logits.x, logits.head))

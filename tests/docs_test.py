@@ -26,7 +26,8 @@ class DocsTest(support.TestCase):
         self.check(jaxlp.testing.assert_accurate.__doc__, "assert_accurate")
 
     def test_pages(self):
-        for page in ("README.md", "docs/api.md", "docs/sharding.md", "docs/architecture.md"):
+        manual = ("api", "post-training", "sharding", "architecture")
+        for page in ("README.md", *(f"docs/{name}.md" for name in manual)):
             self.check((support.ROOT / page).read_text(), page)
 
 

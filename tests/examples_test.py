@@ -1,5 +1,6 @@
 """The examples, run as users run them."""
 
+import functools
 import importlib.util
 import pathlib
 import re
@@ -83,9 +84,12 @@ class TrainingTest(support.TestCase):
         )
 
 
-@absltest.skipUnless(
-    importlib.util.find_spec("tokenizers"), "needs the finetune group, and downloads a model"
+needs_finetune_group = absltest.skipUnless(
+    importlib.util.find_spec("tokenizers"), "needs the finetune group"
 )
+
+
+@needs_finetune_group
 class PretrainedTest(support.TestCase):
     optimized = True
 
@@ -112,6 +116,90 @@ class PretrainedTest(support.TestCase):
 
         encode = finetune.load_encoder(finetune.locate("distilbert/distilgpt2", "tokenizer.json"))
         self.assert_same(encode("The dog is a good"), [464, 3290, 318, 257, 922])
+
+
+@needs_finetune_group
+class ObjectivesTest(support.TestCase):
+    """The plain steps that the examples time must compute what jaxlp's do."""
+
+    def setUp(self):
+        super().setUp()
+        shapes = jax.eval_shape(lambda: transformer.init(11, 5, 4, layers=0))
+        self.params, self.frozen = (
+            {name: self.normal(array.shape) for name, array in shapes.items()} for _ in range(2)
+        )
+        self.ids = self.integers((2, 5), 11)
+        self.model = transformer.Transformer(1, jnp.float32)
+
+    def assert_equal_steps(self, ours, plain, batch, kernel):
+        ours, plain = (jax.jit(jax.value_and_grad(each.loss)) for each in (ours, plain))
+        lowered = ours.lower(self.params, batch)
+        self.assertIn(kernel, support.kernels_in(lowered.as_text()))
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=1e-5),
+            lowered.compile()(self.params, batch),
+            plain(self.params, batch),
+        )
+
+    def test_distillation(self):
+        from examples import distill
+
+        self.assert_equal_steps(
+            distill.Distillation(self.model, self.model),
+            distill.Distillation(self.model, self.model, distill.plain_divergence),
+            distill.Batch(self.ids, self.frozen),
+            "divergence_gradient",
+        )
+
+    def test_grpo(self):
+        from examples import grpo
+
+        batch = grpo.Batch(self.ids, np.float32([1, -1]), self.frozen)
+        ours, plain = grpo.Grpo(self.model), grpo.Grpo(self.model, grpo.plain_score)
+        self.assert_equal_steps(ours, plain, batch, "softmax_gradient")
+
+    def test_grpo_favours_the_better_completion(self):
+        from examples import grpo
+
+        objective = grpo.Grpo(self.model)
+        batch = grpo.Batch(self.ids, np.float32([1, -1]), self.params)
+
+        @jax.jit
+        def rises(params):
+            uphill = jax.grad(lambda p: -objective.loss(p, batch))(params)
+            _, (slopes, _) = jax.jvp(
+                lambda p: objective.score_completions(p, self.ids), (params,), (uphill,)
+            )
+            return slopes.sum(1)
+
+        self.assertGreater(*rises(self.params))
+
+    def test_rewards_and_advantages(self):
+        from examples import grpo
+
+        self.assertEqual(grpo.reward("A cat, THE Cat and a mouse!"), 2)
+        found = grpo.advantages(np.array([0, 4, 5, 5, 3, 1, 8, 9]))
+        np.testing.assert_allclose(found, [-1, 1, 0, 0, 1, -1, -1, 1], atol=1e-5)
+
+
+@needs_finetune_group
+class RealModelsTest(support.TestCase):
+    """These download their models."""
+
+    def test_distill(self):
+        sizes = "--steps=3", "--batch=1", "--length=32", "--held-out-batches=2", "--repeats=1"
+        output = self.assert_succeeds(sys.executable, "-m", "examples.distill", *sizes)
+        before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
+        self.assertLess(after, before)
+        self.assertLen(re.findall("ms a step", output), 2)
+
+    def test_grpo(self):
+        sizes = "--steps=1", "--group=2", "--length=3", "--repeats=1"
+        output = self.assert_succeeds(sys.executable, "-m", "examples.grpo", *sizes)
+        reward, entropy = map(float, re.findall("from first to last: (.*)", output))
+        self.assertBetween(reward, 0.5, 3)
+        self.assertBetween(entropy, 3, 6)  # A uniform choice would have 10.8.
+        self.assertLen(re.findall("ms a step", output), 2)
 
     def test_finetune(self):
         sizes = "--steps=3", "--batch=2", "--length=32", "--iterations=8"
