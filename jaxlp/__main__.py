@@ -1,6 +1,5 @@
 """`python -m jaxlp`: what is installed, which kernels run, and a check that they work."""
 
-import importlib.metadata
 import sys
 
 import jax
@@ -40,8 +39,7 @@ def _check(device: jax.Device) -> str:
 
 
 def main() -> int:
-    version = importlib.metadata.version("jaxlp")
-    print(f"jaxlp {version}, jax {jax.__version__}, jaxlib {jaxlib.version.__version__}")
+    print(f"jaxlp {jaxlp.__version__}, jax {jax.__version__}, jaxlib {jaxlib.version.__version__}")
     cpu, cuda = backends.cpu, backends.cuda
     print(f"CPU kernels: {cpu.variant} (this CPU runs {', '.join(cpu.supported_variants)})")
     if cuda is None:

@@ -1,10 +1,12 @@
 """The direction of imports, as docs/architecture.md gives it."""
 
 import ast
+import tomllib
 import graphlib
 
 from absl.testing import absltest
 
+import jaxlp
 from tests import support
 
 PACKAGE = support.ROOT / "jaxlp"
@@ -48,6 +50,10 @@ class LayoutTest(absltest.TestCase):
         for family in ("loss", "rows"):
             for folder in (f"jaxlp/_{family}", f"cc/{family}", f"tests/{family}"):
                 self.assertTrue((support.ROOT / folder).is_dir(), folder)
+
+    def test_version_is_the_packages(self):
+        project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
+        self.assertEqual(jaxlp.__version__, project["version"])
 
 
 if __name__ == "__main__":

@@ -151,6 +151,15 @@ class HeadLoss(HeadBody):
                 return self._pull_in_fp16(chunk, self.with_logits(chunk, x), cotangents, totals)
         return super().pull(chunk, x, cotangents, totals)
 
+    def pull_logits(
+        self, chunk: Chunk, x: Arrays, cotangents: Arrays, others: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        if others:
+            return super().pull_logits(chunk, x, cotangents, others)
+        rows = self.rows_in(chunk)
+        results, given = self._pull_sums(chunk, x, softmax(x, rows.unrounded), cotangents)
+        return results, {"logits": SoftmaxGradient(rows)(**pick(x, ROWS), **given)["d_logits"]}
+
     def _is_fused(self, chunk: Chunk) -> bool:
         return not self.rows.around_top and fused.applies(chunk, self.projection)
 
@@ -165,7 +174,7 @@ class HeadLoss(HeadBody):
         statistics, logits = self._fused_forward(chunk, x)
         results, given = self._pull_sums(chunk, x, statistics, cotangents)
         passes = fused.Passes(self.projection, self.rows_in(chunk), x)
-        return results, passes.backward(logits, given, totals)
+        return self.finished(chunk, x, results), passes.backward(logits, given, totals)
 
     def _pull_in_fp16(
         self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
@@ -177,8 +186,8 @@ class HeadLoss(HeadBody):
         units = fp16_unit(_bound(x, statistics, given, rows))
         in_units = {name: scaled(1 / units, d) for name, d in pick(given, SUMS).items()}
         d_logits = SoftmaxGradient(rows)(**pick(x, ROWS), **given | in_units)["d_logits"]
-        products = Products(self.projection, chunk)
-        return results, products.gradients_in_units(x, d_logits, units, totals)
+        gradients = Products(self.projection, chunk).gradients_in_units(x, d_logits, units, totals)
+        return self.finished(chunk, x, results), gradients
 
     def _pull_sums(
         self, chunk: Chunk, x: Arrays, statistics: Arrays, cotangents: Arrays
@@ -193,7 +202,7 @@ class HeadLoss(HeadBody):
 
         _, pull, results = jax.vjp(run, pick(own, SUMS), has_aux=True)
         (d_sums,) = pull({name: _where_kept(x, d) for name, d in cotangents.items()})
-        return self.finished(chunk, x, results), pick(own, CONSTANTS) | d_sums
+        return results, pick(own, CONSTANTS) | d_sums
 
 
 def _where_kept(x: Arrays, array: Array) -> Array:

@@ -9,6 +9,13 @@ from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, F16, F32
 
+RELEASED_OPTIONS = {
+    "num_classes": np.int64(0),
+    "scale": F32.type(1),
+    "softcap": F32.type(0),
+    "smoothing": False,
+}
+
 
 def model(table, ids):
     """Between them, this function's derivatives call every kernel."""
@@ -21,7 +28,13 @@ def model(table, ids):
         hidden, table, ids[:, 0], bias=table[:, 0], reduction="none", chunk_size=4
     )
     loss = jaxlp.cross_entropy(hidden, ids[:, 1], class_weights=np.ones(8), label_smoothing=0.1)
+    loss += jaxlp.divergence(hidden, 2 * hidden) + jaxlp.top_k(hidden, 2)[0].sum()
     return linear.sum() + loss
+
+
+def hessian_product(logits, labels):
+    step = jax.value_and_grad(lambda x: jaxlp.cross_entropy(x, labels))
+    return step(logits), jax.jvp(step, (logits,), (logits,))
 
 
 def table_step(table, ids):
@@ -51,12 +64,31 @@ def recorded_calls():
 
     def derivatives(table):
         tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
-        return jax.grad(model)(table, ids), tangents, table_step(table, ids)
+        second = hessian_product(table[:6], ids[:, 0])
+        return jax.grad(model)(table, ids), tangents, table_step(table, ids), second
 
     ids = np.zeros((6, 2), np.int32)
     with absltest.mock.patch.object(jax.ffi, "ffi_call", record):
         jax.jit(derivatives).lower(np.ones((11, 8), BF16))
-    return calls
+    return calls | released_loss_calls()
+
+
+def released_loss_calls():
+    """Only exported functions make these."""
+    logits, each, none = ((6, 8), BF16), ((6,), F32), ((0,), F32)
+    rows, scratch = [logits, ((6,), np.int32), none, none], ((10240,), F32)
+    statistics = [*4 * [each], ((6,), np.int32), scratch]
+    options = RELEASED_OPTIONS
+    return {
+        "jaxlp_cross_entropy_statistics": (rows, statistics, None, options | {"find_argmax": True}),
+        "jaxlp_cross_entropy_tangent": (
+            [*rows, each, logits],
+            [*3 * [each], scratch],
+            None,
+            options,
+        ),
+        "jaxlp_cross_entropy_gradient": ([*rows, *4 * [each]], [logits], None, options),
+    }
 
 
 class HandlersTest(support.TestCase):
@@ -119,14 +151,8 @@ class HandlersTest(support.TestCase):
     def test_gradient_narrower_than_f32_logits(self, dtype, width):
         logits, labels, ones = self.normal((3, width)), self.integers(3, width - 2), np.ones(3, F32)
         operands = logits, labels, ones[:0], np.int32([width - 2]), 5 * ones, ones, -ones, ones
-        options = {
-            "num_classes": np.int64(0),
-            "scale": F32.type(1),
-            "softcap": F32.type(0),
-            "smoothing": False,
-        }
         (gradient,) = call(
-            "jaxlp_cross_entropy_gradient", operands, [(logits.shape, dtype)], **options
+            "jaxlp_cross_entropy_gradient", operands, [(logits.shape, dtype)], **RELEASED_OPTIONS
         )
         exact = np.exp(oracle.f64(logits) - 5)
         exact[np.arange(3), labels], exact[:, -2:] = -1, 0

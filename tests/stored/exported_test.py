@@ -1,18 +1,22 @@
 """Functions that an earlier release exported must go on loading, and giving the right results.
 
-version1/make.py shows each function. A failure here is never mended by exporting them again.
+Each folder's make.py shows its functions.
+A failure here is never mended by exporting them again.
 """
 
+import functools
 import os
 import pathlib
 import re
 
 import jax
 import numpy as np
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
-import jaxlp  # noqa: F401  Registers the custom calls and `Aux`.
+import jaxlp
+from jaxlp._core import backends
 from tests import oracle, support
+from tests.stored.version2 import make as version2
 from tests.support import BF16, F16, F32
 
 FOLDER = pathlib.Path(__file__).with_name("version1")
@@ -31,8 +35,8 @@ LABELS = np.array([0, 36, -100, 5, 5, 20], np.int32)
 PADDING = -1
 
 
-def load(name):
-    return jax.export.deserialize(bytearray((FOLDER / f"{name}.bin").read_bytes()))
+def load(name, folder=FOLDER):
+    return jax.export.deserialize(bytearray((folder / f"{name}.bin").read_bytes()))
 
 
 class Version1Test(support.TestCase):
@@ -132,6 +136,26 @@ class Version1Test(support.TestCase):
         self.assertLess(np.abs(errors).max(), 1)
         # One standard error of a row's mean is 0.02. Rounding to nearest is off by 0.25 or more.
         self.assertLess(np.abs(errors.mean(-1)).max(), 0.08)
+
+
+class Version2Test(support.TestCase):
+    def test_every_portable_target_is_in_some_stored_function(self):
+        paths = FOLDER.parent.glob("*/*.bin")
+        programs = (jax.export.deserialize(bytearray(p.read_bytes())).mlir_module() for p in paths)
+        targets = {name.removeprefix("jaxlp_") for name in backends.cpu.handlers}
+        never_exported = {"head_product", "linear_forward", "linear_backward"}
+        self.assertContainsSubset(targets - never_exported, support.kernels_in("".join(programs)))
+
+    @parameterized.named_parameters((f.__name__, f) for f in version2.FUNCTIONS)
+    def test_values_and_derivatives(self, function):
+        """The oracle is the reference in float64, which the other tests hold to NumPy."""
+        arrays = self.normal((2, *version2.SHAPE))
+        found = load(function.__name__, version2.FOLDER).call(*arrays)
+        with jax.enable_x64():
+            exact = functools.partial(version2.derivatives, function, jaxlp.reference)
+            expected = jax.jit(exact)(*oracle.f64(arrays))
+        for pair in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+            self.assert_close(*map(np.ravel, pair), allowance="f32 higher derivative")
 
 
 if __name__ == "__main__":
