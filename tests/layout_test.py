@@ -1,8 +1,8 @@
 """The direction of imports, as docs/architecture.md gives it."""
 
 import ast
-import tomllib
 import graphlib
+import tomllib
 
 from absl.testing import absltest
 

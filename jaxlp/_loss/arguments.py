@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Constant, Data
-from jaxlp._core.types import is_float, is_symbolic, resharded, spec_of
+from jaxlp._core.types import is_float, is_symbolic, pick, resharded, spec_of
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.tokens import Given, Tokens
 
@@ -82,7 +82,7 @@ def check_loss(
             raise ValueError(
                 f"labels must have shape {source.tokens}, one for each token; got {labels.shape}"
             )
-        given["labels"] = _like_the_tokens(labels, source)
+        given["labels"] = labels
     if class_weights is not None:
         given["class_weights"] = _class_weights(class_weights, source)
     given |= _scalar("z_loss", z_loss) | _scalar("label_smoothing", label_smoothing)
@@ -91,7 +91,7 @@ def check_loss(
         raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
 
     options = Options(check_reduction(reduction), arguments.flag("return_aux", return_aux))
-    return Tokens(source, given, ignore_index), options
+    return _tokens(source, given, ignore_index), options
 
 
 def check_head(
@@ -119,8 +119,8 @@ def check_log_probs(
                 f"ids must have the tokens' shape {source.tokens}, or one more axis; "
                 f"got {ids.shape}"
             )
-        return Tokens(source, given | {"ids": _like_the_tokens(ids, source)}, ignore_index)
-    return Tokens(source, given)
+        return _tokens(source, given | {"ids": ids}, ignore_index)
+    return _tokens(source, given)
 
 
 def check_divergence(
@@ -152,7 +152,7 @@ def check_divergence(
     beta = arguments.number("beta", beta)
     if not 0 <= beta <= 1:
         raise ValueError(f"beta must be in [0, 1]; got {beta}")
-    return Tokens(source, _per_token(source, temperature, mask, weights)), other, beta
+    return _tokens(source, _per_token(source, temperature, mask, weights)), other, beta
 
 
 def check_top_k(
@@ -163,7 +163,7 @@ def check_top_k(
     classes = source.classes.total
     if count is None or count < 1 or (not is_symbolic(classes) and count > classes):
         raise ValueError(f"k must be in [1, {classes}], the number of classes; got {k}")
-    return Tokens(source, _per_token(source, temperature)), count
+    return _tokens(source, _per_token(source, temperature)), count
 
 
 def check_reduction(reduction: str) -> str:
@@ -192,17 +192,20 @@ def _broadcasting(name: str, array: Array, source: Source) -> Array:
     pairs = zip(reversed(array.shape), reversed(tokens), strict=False)
     if array.ndim > len(tokens) or any(size not in (1, needed) for size, needed in pairs):
         raise ValueError(f"{name} must broadcast to the tokens' shape {tokens}; got {array.shape}")
-    if any(spec_of(array)):
-        return _like_the_tokens(jnp.broadcast_to(array, tokens), source)
-    return array
+    return jnp.broadcast_to(array, tokens) if any(spec_of(array)) else array
 
 
-def _like_the_tokens(array: Array, source: Source) -> Array:
-    """On Explicit mesh axes. Where the logits are whole, arrays keep their own sharding."""
-    spec = spec_of(source.rows)
-    if not any(spec):
-        return array
-    return resharded(array, (*spec[:-1], *[None] * (array.ndim - len(source.tokens))))
+def _tokens(source: Source, given: Given, ignore_index: int | None = None) -> Tokens:
+    """On Explicit mesh axes, all take the tokens' sharding from the first array that has any."""
+    names = "labels", "ids", "weights", "mask", "temperature"
+    arrays = {name: x for name, x in pick(given, names).items() if isinstance(x, Array)}
+    sharded = [x for x in (source.rows, *arrays.values()) if any(spec_of(x))]
+    rank = len(source.tokens)
+    for name, array in arrays.items():
+        if sharded and array.shape[:rank] == source.tokens:
+            spec = (*spec_of(sharded[0])[:rank], *[None] * (array.ndim - rank))
+            given = given | {name: resharded(array, spec)}
+    return Tokens(source, given, ignore_index)
 
 
 def _scalar(name: str, value: Data) -> Given:

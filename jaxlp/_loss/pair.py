@@ -15,13 +15,13 @@ from jaxlp._core.types import Arrays, Types, is_float, jvp_of, omit, pick, sum_d
 from jaxlp._loss import pair_kernels
 from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.on_rows import LinearOnRows, OnRows
-from jaxlp._loss.pair_kernels import PAIR_SUMS, PULLS, PairOptions
+from jaxlp._loss.pair_kernels import PAIR_SUMS, PULLS
 from jaxlp._loss.shards import own_operands
 from jaxlp._loss.softmax import softmax
-from jaxlp._loss.types import OTHER, TANGENT, RowOptions
+from jaxlp._loss.types import OTHER, TANGENT, PairOptions, RowOptions
 
 _SIDES = ("logits", "other_logits")
-# Sums of the same terms in another order agree to within this part of themselves.
+# Sums of the same terms in another order agree to within this many epsilons.
 _SAME_TOTAL = 16
 
 

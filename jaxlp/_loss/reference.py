@@ -17,7 +17,7 @@ from jaxlp._loss.arguments import Options
 from jaxlp._loss.cross_entropy import weighted
 from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.logits import Logits, Source
-from jaxlp._loss.pair_kernels import divergence_terms
+from jaxlp._loss.pair_plain import divergence_terms
 from jaxlp._loss.plain import capped, columns, first_of, in_each_row
 from jaxlp._loss.results import Aux, LogProbs, Loss
 from jaxlp._loss.tokens import Tokens

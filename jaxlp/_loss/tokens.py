@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlp._core.arguments import Constant
 from jaxlp._core.arithmetic import mean_of
-from jaxlp._core.types import Arrays, pick, resharded, rows_at, spec_of, varying_axes, varying_over
+from jaxlp._core.types import Arrays, pick, resharded, rows_at, varying_axes, varying_over
 from jaxlp._loss.logits import Source
 from jaxlp._loss.types import NO_LABEL, RowOptions, Shaping
 
@@ -35,12 +35,7 @@ class Tokens:
 
     def each(self, name: str) -> Array:
         """An argument with a value for each token."""
-        array = self.array(name)
-        if not any(spec_of(array)):
-            return jnp.broadcast_to(array, self.source.tokens)
-        sharded = [self.array(n) for n in ("labels", "ids", "mask", "weights") if n in self.given]
-        spec = next(spec_of(x) for x in (*sharded, array) if any(spec_of(x)))
-        return resharded(array, spec[: array.ndim])
+        return jnp.broadcast_to(self.array(name), self.source.tokens)
 
     @property
     def labels(self) -> Array:

@@ -63,6 +63,19 @@ class RowOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class PairOptions:
+    """Those of a divergence. `beta`, from 0 to 1 / 2, is the other side's weight in the mixture."""
+
+    rows: RowOptions
+    other_rows: RowOptions
+    beta: float
+
+    @property
+    def unrounded(self) -> "PairOptions":
+        return PairOptions(self.rows.unrounded, self.other_rows.unrounded, self.beta)
+
+
+@dataclasses.dataclass(frozen=True)
 class Projection:
     """How hidden states and a head make logits.
 
