@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Constant, Data
-from jaxlp._core.types import is_float, is_symbolic, pick, resharded, spec_of
+from jaxlp._core.types import is_float, is_symbolic, out_sharding, pick, resharded, spec_of
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.tokens import Given, Tokens
 
@@ -200,12 +200,14 @@ def _tokens(source: Source, given: Given, ignore_index: int | None = None) -> To
     names = "labels", "ids", "weights", "mask", "temperature"
     arrays = {name: x for name, x in pick(given, names).items() if isinstance(x, Array)}
     sharded = [x for x in (source.rows, *arrays.values()) if any(spec_of(x))]
+    if not sharded:
+        return Tokens(source, given, ignore_index)
     rank = len(source.tokens)
+    spec = spec_of(sharded[0])[:rank]
     for name, array in arrays.items():
-        if sharded and array.shape[:rank] == source.tokens:
-            spec = (*spec_of(sharded[0])[:rank], *[None] * (array.ndim - rank))
-            given = given | {name: resharded(array, spec)}
-    return Tokens(source, given, ignore_index)
+        if array.shape[:rank] == source.tokens:
+            given = given | {name: resharded(array, (*spec, *[None] * (array.ndim - rank)))}
+    return Tokens(source, given, ignore_index, out_sharding(spec, sharded[0]))
 
 
 def _scalar(name: str, value: Data) -> Given:
@@ -232,6 +234,8 @@ def _targets(value: Data, source: Source) -> Array:
         raise ValueError(
             f"labels must have the logits' shape {shape}, as soft targets; got {targets.shape}"
         )
+    if source.projection is None and any(spec_of(source.rows)):
+        return resharded(targets, spec_of(source.rows))
     return targets
 
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import min_dim
 
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.body import KEPT, VOCABULARY, Chunk, Derivative, DTypes, origin
@@ -86,7 +87,10 @@ def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> A
     weights = tokens.weights(reduction)
 
     if source.projection is None:
-        losses = row_divergence(x | {"logits": own_logits(source)}, rows, other_rows, beta)
+        sides = {"logits": own_logits(source), "other_logits": x["other_logits"]}
+        spec = next(filter(any, map(spec_of, sides.values())), spec_of(source.rows))
+        x |= {name: resharded(side, spec) for name, side in sides.items()}
+        losses = row_divergence(x, rows, other_rows, beta)
         return weighted(losses, weights, reduction)
     body = _HeadDivergence(source.projection, rows, other.projection, other_rows, beta)
     source = dataclasses.replace(source, chunk_size=source.chunk_size or other.chunk_size)
@@ -98,8 +102,9 @@ def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> A
 def _in_f64(source: Source) -> Source:
     if source.wide == F64:
         return source
-    logits = source.unshaped().astype(F64)
-    return dataclasses.replace(source, arrays={"logits": logits}, projection=None)
+    if source.projection is None:
+        return dataclasses.replace(source, arrays={"logits": source.rows.astype(F64)})
+    return dataclasses.replace(source, projection=dataclasses.replace(source.projection, dtype=F64))
 
 
 def _equally_wide(source: Source, other: Source) -> tuple[Source, Source]:
@@ -108,7 +113,7 @@ def _equally_wide(source: Source, other: Source) -> tuple[Source, Source]:
     types = {name: jax.typeof(x) for name, x in OTHER.joined(source.arrays, other.arrays).items()}
     if widths[0] == widths[1] or (source.projection is None and mesh_of(types).empty):
         return source, other
-    width = other.classes.length if source.projection and not other.projection else min(widths)
+    width = other.classes.length if source.projection and not other.projection else min_dim(*widths)
     return _resized(source, width), _resized(other, width)
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlp._core.arguments import compiled
 from jaxlp._core.body import added
 from jaxlp._core.composite import Composite
 from jaxlp._core.modes import Pair, TwoModes, is_one
@@ -40,11 +41,13 @@ def with_gradient(x: Arrays, weights: Array, options: RowOptions, in_place: bool
     return SoftmaxWithGradient(options, in_place)(**pick(x, ROWS), **factors)
 
 
+@compiled("options")
 def _total(statistics: Arrays, x: Arrays, options: RowOptions) -> Array:
     losses = Distribution(held_constant(statistics), x, options).cross_entropy()
     return (resharded(x[WEIGHTS], spec_of(losses)) * losses if WEIGHTS in x else losses).sum()
 
 
+@compiled("options")
 def _cotangents(statistics: Arrays, x: Arrays, options: RowOptions) -> Arrays:
     """The gradient of `_total` in the sums that it depends on."""
     sums = omit(pick(statistics, SUMS), ["moment"])
@@ -103,7 +106,7 @@ class SummedLoss(TwoModes, Composite):
 
     def parts(self, x: Arrays) -> Arrays:
         y = Softmax(self.options)(**pick(x, ROWS))
-        return y | {TOTAL: _total(y, x, self.options)}
+        return y | {TOTAL: _total(y, omit(x, ["logits"]), self.options)}
 
     def separately(self, x: Arrays, dx: Arrays) -> Pair:
         return jvp_of(self.parts, x, dx)
@@ -146,5 +149,5 @@ class _Slope(Composite):
             and list(cotangents) == [TOTAL]
             and is_one(cotangents[TOTAL])
         ):
-            return {"d_logits": known["unit_gradient"]}
+            return {"d_logits": jnp.copy(known["unit_gradient"])}  # The caller may donate it.
         return super().transpose(known, linear, cotangents)

@@ -32,7 +32,8 @@ class Aux:
         # An `Aux` of three specs, or of three arrays to start a loop with, has to match a real one.
         if self.entropy is _OMITTED:
             is_array = isinstance(self.lse, Array | np.ndarray)
-            filler = jnp.full_like(self.lse, jnp.nan) if is_array else self.lse
+            with jax.debug_nans(False):
+                filler = jnp.full_like(self.lse, jnp.nan) if is_array else self.lse
             object.__setattr__(self, "entropy", filler)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlp._core.arguments import Constant
@@ -18,11 +19,15 @@ Given = dict[str, Array | Constant]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """`given` holds the checked arguments that do not have their defaults."""
+    """`given` holds the checked arguments that do not have their defaults.
+
+    `sharding` is that of the tokens over Explicit mesh axes, if any array has one.
+    """
 
     source: Source
     given: Given
     ignore_index: int | None = dataclasses.field(default=None, metadata={"static": True})
+    sharding: jax.NamedSharding | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def skip_label(self) -> int:
@@ -40,7 +45,9 @@ class Tokens:
     @property
     def labels(self) -> Array:
         """`skip_label` where the token is ignored. Without labels, the others hold NO_LABEL."""
-        labels = jnp.full(self.source.tokens, NO_LABEL, jnp.int32)
+        labels = jnp.broadcast_to(
+            np.int32(NO_LABEL), self.source.tokens, out_sharding=self.sharding
+        )
         if "labels" in self.given:
             labels = self._marked(self.array("labels"))
         if "ids" in self.given and self.picks.shape[-1] != 0:

@@ -24,6 +24,8 @@ from jaxlp._core.types import (
     Types,
     is_symbolic,
     pick,
+    resharded,
+    spec_of,
     sum_dtype,
 )
 from jaxlp._loss import kernels
@@ -90,6 +92,7 @@ def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
     ids = _merged(own, classes.axes, k)["classes"]
     chosen = of_tokens(dataclasses.replace(tokens, given=tokens.given | {"ids": ids}))
     assert chosen.values is not None
+    ids = resharded(ids, spec_of(chosen.values))
     return chosen.values, jnp.where(jnp.isnan(chosen.lse)[..., None], -1, ids)
 
 

@@ -152,6 +152,16 @@ class DivergenceTest(support.TestCase):
         self.assert_close(loss, exact.loss)
         self.assert_product(gradient.x.ravel(), expected.ravel(), dtype)
 
+    def test_f64_teacher_beside_an_ignored_token_that_holds_nan(self):
+        hidden, head, teacher = self.normal((2, 3)), self.normal((5, 3)), self.normal((2, 5), float)
+        student = oracle.Softmax(oracle.f64(hidden) @ oracle.f64(head).T, [True, False])
+        exact = oracle.Divergence(student, oracle.Softmax(teacher, [True, False]))
+        expected = student.of_logits(exact.of_z[0]).T @ hidden
+        hidden[1] = NAN
+        with jax.enable_x64():
+            step = jax.grad(lambda x: jaxlp.divergence(x, teacher, mask=[1, 0]))
+            self.assert_close(jax.jit(step)(jaxlp.Logits(hidden, head)).head, expected, dtype=F32)
+
 
 class SoftTargetsTest(support.TestCase):
     def check(self, logits, targets, api=jaxlp, **options):

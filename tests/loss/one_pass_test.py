@@ -77,6 +77,16 @@ class OnePassTest(support.TestCase):
         exact = oracle.CrossEntropy(logits, labels, reduction="sum")
         self.assert_close(gradient, exact.gradient(factor))
 
+    def test_eagerly_under_debug_nans(self):
+        logits, labels = self.normal((2, 3, 50)), self.integers((2, 3), 50)
+        with jax.debug_nans(True):
+            losses = jax.vmap(jaxlp.cross_entropy)(logits, labels)
+            _, pull = jax.vjp(lambda x: jaxlp.cross_entropy(x, labels), logits)
+            pull(1.0)[0].delete()  # As donating it would.
+            (gradient,) = pull(1.0)
+        self.assert_close(losses, [each.loss for each in map(oracle.CrossEntropy, logits, labels)])
+        self.assert_close(gradient, oracle.CrossEntropy(logits, labels).gradient())
+
     def test_mapped_and_scanned_gradients(self):
         logits, labels = self.normal((2, 3, 50), BF16), self.integers((2, 3), 50)
         step = jax.value_and_grad(jaxlp.cross_entropy)

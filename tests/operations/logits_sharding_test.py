@@ -118,6 +118,26 @@ class LogitsShardingTest(ShardingTestCase):
         sides = (oracle.Softmax(oracle.f64(hidden) @ head.T, num_classes=37) for head in heads)
         self.assert_close(found, oracle.Divergence(*sides).loss)
 
+    @parameterized.parameters((P("x"), P("y"), P()), (P(), P(), P("y")))
+    def test_explicit_specs_that_differ_with_no_labels(self, *specs):
+        def gradient(logits, other, temperature, api=jaxlp):
+            def total(temperature):
+                options = {"temperature": temperature}
+                found = api.log_probs(logits, **options).entropy.sum()
+                found += api.cross_entropy(logits, other**2, **options)
+                found += api.divergence(logits, other, **options)
+                return found + api.top_k(logits, 2, **options)[0].sum()
+
+            return jax.grad(total)(temperature)
+
+        arrays = *self.normal((2, 4, 8)), 1 + self.rng.random(4, F32)
+        found, _ = self.run_sharded(gradient, make_mesh("explicit"), arrays, specs)
+        with jax.enable_x64():
+            exact = jax.jit(functools.partial(gradient, api=jaxlp.reference))(
+                *map(oracle.f64, arrays)
+            )
+        self.assert_close(found, exact, allowance="f32 gradient that changes sign")
+
     @parameterized.parameters("auto", "explicit")
     def test_split_tokens_still_take_one_pass(self, kind):
         arrays = self.normal((8, 30)), self.integers(8, 30)
