@@ -187,10 +187,13 @@ class RealModelsTest(support.TestCase):
     """These download their models."""
 
     def test_distill(self):
+        # So few steps teach only the text that they see, so the held-out tenth repeats it.
+        path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "text.txt")
+        path.write_text("The old man walked down to the sea, and looked for his boat. " * 40)
         sizes = "--steps=3", "--batch=1", "--length=32", "--held-out-batches=2", "--repeats=1"
-        output = self.assert_succeeds(sys.executable, "-m", "examples.distill", *sizes)
+        output = self.assert_succeeds(sys.executable, "-m", "examples.distill", path, *sizes)
         before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
-        self.assertLess(after, before)
+        self.assertLess(after, 0.9 * before)
         self.assertLen(re.findall("ms a step", output), 2)
 
     def test_grpo(self):
