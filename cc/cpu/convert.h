@@ -96,6 +96,30 @@ JAXLP_INLINE void Store(T* to, Vec v, Whole = {}) {
   memcpy(to, &stored, sizeof(stored));
 }
 
+// Two vectors in a row. They must come from arithmetic, whose NaNs are quiet.
+template <typename T>
+JAXLP_INLINE void StoreTwo(T* to, Vec first, Vec second) {
+#if JAXLP_ISA == JAXLP_AVX2
+  if constexpr (std::is_same_v<T, BF16>) {
+    // With the words cut in halves, each instruction rounds sixteen floats.
+    const __m256i cut = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    const __m256i a = _mm256_shuffle_epi8(__m256i(first), cut),
+                  b = _mm256_shuffle_epi8(__m256i(second), cut);
+    const __m256i low = _mm256_unpacklo_epi64(a, b), high = _mm256_unpackhi_epi64(a, b);
+    // The average's top bit is the carry of low + 0x7fff + (high & 1).
+    const __m256i bias = (high & _mm256_set1_epi16(1)) | _mm256_set1_epi16(0x7ffe);
+    const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, bias), 15);
+    // The limit and the saturation keep a NaN from wrapping around to a zero.
+    const __m256i rounded = _mm256_adds_epi16(_mm256_min_epu16(high, _mm256_set1_epi16(-2)), carry);
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                               _mm256_permute4x64_epi64(rounded, 0xd8));
+  }
+#endif
+  Store(to, first);
+  Store(to + kLanes, second);
+}
+
 // The first `count` lanes. The others are 0, and their memory is not touched.
 template <typename T>
 JAXLP_INLINE Vec Load(const T* from, int count) {

@@ -99,26 +99,28 @@ JAXLP_INLINE Vec WeightsAt(const float* weights, int64_t index, Count count) {
   return weights ? Load(weights + index, count) : Keep(M::Splat(1), count, 0);
 }
 
-// As `ForEachVector`, but the last vector is whole if there is one. It then overlaps the one
-// before.
-template <typename Body>
-JAXLP_INLINE void CoverWithVectors(int64_t length, Body body) {
-  const int64_t last = length - kLanes;
-  if (last < 0) return length > 0 ? body(0, static_cast<int>(length)) : void();
+// Calls `body(index, values)` for whole vectors that cover [0, length). The last overlaps the one
+// before it, or if it is the only one repeats the last value.
+template <typename T, typename Body>
+JAXLP_INLINE void ReadVectors(const T* from, int length, Body body) {
+  if (length == 0) return;
+  T repeated[kLanes];
+  if (length < kLanes) {
+    for (int i = 0; i < kLanes; ++i) repeated[i] = from[Min(i, length - 1)];
+    from = repeated;
+  }
+  const int64_t last = Max(length - kLanes, 0);
 #pragma GCC unroll 2
-  for (int64_t i = 0; i < last; i += kLanes) body(i, Whole{});
-  body(last, Whole{});
+  for (int64_t i = 0; i < last; i += kLanes) body(i, Load(from + i));
+  body(last, Load(from + last));
 }
 
 // Fills the last vector with zeros. A null stream is all zeros.
 [[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
   if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));
   WithType(from.dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
-    const auto* stored = from.As<decltype(type)>();
-    float* values = to.at;
-    CoverWithVectors(length, [=](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-      Store(values + i, Load(stored + i, count));
-    });
+    ReadVectors(from.As<decltype(type)>(), length,
+                [&](int64_t i, Vec values) JAXLP_INLINE_LAMBDA { Store(to.at + i, values); });
   });
   Store(to.at + length, Vec{});
 }
@@ -127,12 +129,11 @@ JAXLP_INLINE void CoverWithVectors(int64_t length, Body body) {
 template <typename T, typename Shape, typename Slopes>
 JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u, Slopes slopes) {
   Vec top = M::Splat(-kInfinity), other_top = top;
-  CoverWithVectors(length, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-    const loss::Logit<Vec> logit = shape(Load(logits + i, count));
-    const Vec shaped = Keep(logit.u, count, -kInfinity);
-    Store(u.at + i, shaped);
+  ReadVectors(logits, length, [&](int64_t i, Vec x) JAXLP_INLINE_LAMBDA {
+    const loss::Logit<Vec> logit = shape(x);
+    Store(u.at + i, logit.u);
     if constexpr (!std::is_null_pointer_v<Slopes>) Store(slopes->at + i, logit.slope);
-    const Vec raised = Max(top, shaped);  // Taking turns halves the chain of dependencies.
+    const Vec raised = Max(top, logit.u);  // Taking turns halves the chain of dependencies.
     top = other_top, other_top = raised;
   });
   Store(u.at + length, M::Splat(-kInfinity));
@@ -159,13 +160,45 @@ JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u
   });
 }
 
-[[maybe_unused]] void Narrow(const Floats& from, int length, DType dtype, void* to) {
-  WithType(dtype, [&](auto type) {
+constexpr int kShortestWrite = 2 * kLanes;
+
+// Stores `value_at(index)` for pairs of vectors that cover [0, length), which is at least
+// kShortestWrite. Each pair waits until the next has been computed. So its rounding does not
+// lengthen that chain of dependencies, and the last can overlap the one before even if `value_at`
+// reads `out`.
+template <typename Out, typename ValueAt>
+JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
+  const int64_t last = length - kShortestWrite;
+  Vec first = {}, second = {};
+  for (int64_t waiting = -kShortestWrite; waiting < last; waiting += kShortestWrite) {
+    const int64_t i = Min(waiting + kShortestWrite, last);
+    const Vec next_first = value_at(i), next_second = value_at(i + kLanes);
+    if (waiting >= 0) StoreTwo(out + waiting, first, second);
+    first = next_first;
+    second = next_second;
+  }
+  StoreTwo(out + last, first, second);
+}
+
+// Stores `value_at(index)` for [0, length). The last vector that it is asked for may reach past the
+// end.
+template <typename ValueAt>
+JAXLP_INLINE void WriteBlock(DType dtype, void* to, int length, ValueAt value_at) {
+  WithType(dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
     auto* out = static_cast<decltype(type)*>(to);
-    const float* values = from.at;
-    CoverWithVectors(length, [=](int64_t i, auto count)
-                                 JAXLP_INLINE_LAMBDA { Store(out + i, Load(values + i), count); });
+    const int64_t last = length - kShortestWrite;
+    if (last < 0) {
+      for (int i = 0; i < length; i += kLanes) Store(out + i, value_at(i), Min(length - i, kLanes));
+      return;
+    }
+    for (int64_t i = 0; i < last; i += kShortestWrite)
+      StoreTwo(out + i, value_at(i), value_at(i + kLanes));
+    StoreTwo(out + last, value_at(last), value_at(last + kLanes));
   });
+}
+
+[[maybe_unused]] void Narrow(const Floats& from, int length, DType dtype, void* to) {
+  WriteBlock(dtype, to, length, [&](int64_t i) JAXLP_INLINE_LAMBDA { return Load(from.at + i); });
 }
 
 JAXLP_INLINE void StoreOne(DType dtype, void* array, int64_t index, float value) {

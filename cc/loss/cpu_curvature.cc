@@ -14,19 +14,20 @@ void CurveVectors(const loss::CurvatureArgs& args, const Cotangents& of_row,
   const T* logits = Stream::OfLogits(rows, span).As<T>();
   const T* tangent = Stream::Of(rows.dtype, args.tangent, rows, span).As<T>();
   Out* out = static_cast<Out*>(span.In(args.primal.gradient, rows));
-  const float* weights = span.Weights(rows);
+  const float* weights = rows.smoothing ? span.Weights(rows) : nullptr;
   const Shape shape(rows);
-  const loss::Cotangents<M> cotangents = InEachLane(of_row), moved = InEachLane(moved_of_row);
-  const auto write = [&](SumSet set) JAXLP_INLINE_LAMBDA {
-    WriteVectors(out, span.length, [&](int64_t i) JAXLP_INLINE_LAMBDA {
-      Prefetch(logits + i, kPrefetchBytes);
-      Prefetch(tangent + i, kPrefetchBytes);
-      const loss::Column<Vec> column = {Load(logits + i), WeightsAt(weights, i, Whole{}), Vec{},
-                                        Load(tangent + i)};
-      return cotangents.Curvature(set, shape, column, /*is_pivot=*/false, moved);
-    });
-  };
-  rows.smoothing ? write(loss::kPlainSums | loss::kSmoothingSums) : write(loss::kPlainSums);
+  // Without smoothing, the cotangent of `gap` is 0.
+  constexpr SumSet kSet = loss::kPlainSums | loss::kSmoothingSums;
+  const SumSet wanted = args.primal.softmax.Wanted();
+  const loss::Cotangents<M> cotangents = InEachLane(of_row, wanted),
+                            moved = InEachLane(moved_of_row, wanted);
+  WriteVectors(out, span.length, [&](int64_t i) JAXLP_INLINE_LAMBDA {
+    Prefetch(logits + i, kPrefetchBytes);
+    Prefetch(tangent + i, kPrefetchBytes);
+    const loss::Column<Vec> column = {Load(logits + i), WeightsAt(weights, i, Whole{}), Vec{},
+                                      Load(tangent + i)};
+    return cotangents.Curvature(kSet, shape, column, /*is_pivot=*/false, moved);
+  });
 }
 
 }  // namespace

@@ -20,21 +20,6 @@ JAXLP_INLINE loss::Cotangents<M> InEachLane(const Cotangents& of_row, SumSet set
   return lanes;
 }
 
-// Stores `value_at(index)` for whole vectors that cover [0, length), which is at least kLanes. Each
-// waits until the next has been computed. So its rounding does not lengthen that chain of
-// dependencies, and the last can overlap the one before even if `value_at` reads from `out`.
-template <typename Out, typename ValueAt>
-JAXLP_INLINE void WriteVectors(Out* out, int64_t length, ValueAt value_at) {
-  const int64_t last = length - kLanes;
-  Vec waiting = value_at(0);
-  for (int64_t i = 0; i < last; i += kLanes) {
-    const Vec next = value_at(Min(i + kLanes, last));
-    Store(out + i, waiting);
-    waiting = next;
-  }
-  Store(out + last, waiting);
-}
-
 // What the gradient of some consecutive elements is made from.
 struct Elements {
   int length;
@@ -91,7 +76,7 @@ JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, DType dtype, void* out,
                             WriteVectors write_vectors, OfClass of_class) {
   const Span live = span.Live(rows);
   const int32_t pivot = rows.labels[span.row];
-  if (live.length < kLanes) {
+  if (live.length < kShortestWrite) {
     for (int i = 0; i < live.length; ++i)
       StoreOne(dtype, out, i, of_class(span.begin + i, span.begin + i == pivot));
   } else {
@@ -153,12 +138,10 @@ class GradientWriter {
                                                    cotangents.max, cotangents.s);
         const Vec factor = M::Splat(cotangents.sums.Pull(loss::kPlainSums, top));
         const float* exponentials = kept.exponentials + block.begin;
-        WithType(gradient_.dtype, [&](auto type) {
-          auto* out = static_cast<decltype(type)*>(block.In(gradient_, rows_));
-          CoverWithVectors(block.length, [=](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
-            Store(out + i, M::Fma(factor, Load(exponentials + i), offset), count);
-          });
-        });
+        WriteBlock(gradient_.dtype, block.In(gradient_, rows_), block.length,
+                   [=](int64_t i) JAXLP_INLINE_LAMBDA {
+                     return M::Fma(factor, Load(exponentials + i), offset);
+                   });
       });
     });
   }

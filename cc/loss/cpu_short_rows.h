@@ -109,9 +109,9 @@ void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet p
   if (loop.reads_targets)
     group.ReadColumns(softmax.targets_dtype, HasTargets(pulled) ? softmax.targets : nullptr,
                       targets);
+  const int length = Max(group.Classes() * kLanes, kShortestWrite);
   const Stream ahead = Stream::OfLogits(rows, group.Flat());
-  loop.run(rows, cotangents, {group.Classes() * kLanes, columns.at, weights, targets.at, ahead},
-           columns.at);
+  loop.run(rows, cotangents, {length, columns.at, weights, targets.at, ahead}, columns.at);
   group.ForEachAt(group.Labels(), [&](int lane, int index)
                                       JAXLP_INLINE_LAMBDA { columns.at[index] = at_pivot[lane]; });
   group.WriteColumns(columns, gradient);

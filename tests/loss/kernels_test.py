@@ -18,14 +18,15 @@ CASES = {
     "short_top": (21, 13, F16, {"picks": 1, **TOP, **CAP}),
     "short_smooth": (21, 7, F32, {"scale": -0.5, **SMOOTH}),
     "short_targets": (9, 5, F32, {"targets": F32, **TOP}),
-    "one_block": (9, 301, F32, {"narrow": BF16}),
-    "one_block_weights": (9, 333, BF16, {"weights": True, **SMOOTH, **CAP}),
+    "short_weights": (19, 101, BF16, {"weights": True, "targets": BF16, **TOP, **SMOOTH}),
+    "one_block": (9, 601, F32, {"narrow": BF16}),
+    "one_block_weights": (9, 555, BF16, {"weights": True, **SMOOTH, **CAP}),
     "one_block_top": (9, 1000, BF16, {"picks": 40, **TOP, **SMOOTH}),
-    "blocks": (9, 9001, BF16, {}),
+    "blocks": (9, 8195, BF16, {}),  # The last holds less than a vector.
     "blocks_capped": (9, 4500, F16, CAP),
     "blocks_top": (9, 8200, BF16, {"picks": 3, **TOP}),
     "blocks_top_capped": (9, 4100, F32, {**TOP, **CAP}),
-    "blocks_targets": (9, 4500, BF16, {"targets": F16, "weights": True, "picks": 2, **TOP}),
+    "blocks_targets": (9, 4099, BF16, {"targets": F16, "weights": True, "picks": 2, **TOP}),
     "long": (7, 35001, F32, SMOOTH),
     "long_targets": (7, 33000, F16, {"targets": BF16, **TOP, **SMOOTH, **CAP}),
     "many_long": (64, 18500, BF16, TOP),
@@ -142,6 +143,18 @@ class SoftmaxTest(support.TestCase):
         self.assertTrue(np.isnan(gradient[:5, :-1]).all())
         self.assertTrue(np.isfinite(gradient[5]).all())
         self.assert_same(gradient[:, -1], np.zeros(6))
+
+    def test_a_bf16_gradient_is_the_f32_one_rounded_to_nearest_even(self):
+        # Every e is 1, so each element is its row's cotangent. These are ties, their neighbours,
+        # the largest floats and NaNs with every bit set.
+        bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F817FFF, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF]
+        rest = np.uint32([*bits, *(0x80000000 | x for x in bits)]).view(F32)
+        softmax = Softmax(
+            np.zeros((len(rest), 600), F32), np.full(len(rest), NO_CLASS, np.int32), 600
+        )
+        with np.errstate(over="ignore", invalid="ignore"):
+            expected = np.broadcast_to(rest.astype(BF16)[:, None], softmax.logits.shape)
+        self.assert_same(softmax.gradient({"rest": rest}, BF16), expected)
 
     @parameterized.parameters(6, 17000)
     def test_masked_rows_with_targets(self, classes):
