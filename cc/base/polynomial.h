@@ -1,7 +1,7 @@
 // Arithmetic on one float or a vector of them.
 //
 // `M` is a back end's arithmetic: the types `Real` and `Bits` (as many floats and uint32s), and the
-// functions `Splat`, `Fma`, `Divide`, `Exp2`, `AtMost` and `AllBelowOne`.
+// functions `Splat`, `Fma`, `Divide`, `Exp2`, `AtMost` and `AllBelow`.
 #pragma once
 
 #include "cc/base/portable.h"

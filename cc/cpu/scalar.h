@@ -16,7 +16,7 @@ struct Scalar {
     return kIsa == Isa::kBaseline ? a * b + c : __builtin_fmaf(a, b, c);
   }
   JAXLP_INLINE static float AtMost(float value, float limit) { return Min(value, limit); }
-  JAXLP_INLINE static bool AllBelowOne(float value) { return value < 1; }
+  JAXLP_INLINE static bool AllBelow(float value, float limit) { return value < limit; }
   JAXLP_INLINE static float Exp2(float t) { return Arithmetic::Exp2(Arithmetic::Splat(t))[0]; }
 };
 

@@ -65,13 +65,13 @@ struct Arithmetic {
 #endif
   }
 
-  JAXLP_INLINE static bool AllBelowOne(Vec v) {
+  JAXLP_INLINE static bool AllBelow(Vec v, float limit) {
 #if JAXLP_ISA >= JAXLP_AVX512
-    return _mm512_cmp_ps_mask(v, Splat(1), _CMP_NLT_UQ) == 0;
+    return _mm512_cmp_ps_mask(v, Splat(limit), _CMP_NLT_UQ) == 0;
 #elif JAXLP_ISA == JAXLP_AVX2
-    return _mm256_movemask_ps(Vec(v < 1)) == 0xff;
+    return _mm256_movemask_ps(Vec(v < limit)) == 0xff;
 #else
-    const Ints below = v < 1;
+    const Ints below = v < limit;
     return below[0] & below[1] & below[2] & below[3];
 #endif
   }

@@ -16,7 +16,7 @@ struct Arithmetic {
   JAXLP_INLINE static float Splat(float value) { return value; }
   JAXLP_INLINE static float AtMost(float value, float limit) { return fminf(value, limit); }
   JAXLP_INLINE static float Fma(float a, float b, float c) { return fmaf(a, b, c); }
-  JAXLP_INLINE static bool AllBelowOne(float value) { return value < 1; }
+  JAXLP_INLINE static bool AllBelow(float value, float limit) { return value < limit; }
   // These two are the special function unit's: two ulps, in one instruction.
   JAXLP_INLINE static float Exp2(float x) { return exp2f(x); }
 #ifdef __CUDA_ARCH__

@@ -32,7 +32,7 @@ class RowGroup {
   }
   // Whether there is nothing to read.
   JAXLP_INLINE bool IsEmpty() const {
-    return classes_ == 0 || M::AllBelowOne(skipped_ ? Vec{} : M::Splat(1));
+    return classes_ == 0 || M::AllBelow(skipped_ ? Vec{} : M::Splat(1), 1);
   }
 
   // All the rows as one span.

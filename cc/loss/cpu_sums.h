@@ -152,7 +152,7 @@ struct SumsBlock {
 // The first index of a value that is there.
 JAXLP_INLINE int IndexOf(float value, const Floats& values) {
   int index = 0;
-  while (M::AllBelowOne(Load(values.at + index) == value ? M::Splat(1) : Vec{})) index += kLanes;
+  while (M::AllBelow(Load(values.at + index) == value ? M::Splat(1) : Vec{}, 1)) index += kLanes;
   while (values.at[index] != value) ++index;
   return index;
 }

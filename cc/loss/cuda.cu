@@ -12,40 +12,57 @@ constexpr int kBlocksPerCore = kMaxThreads / kThreads;
 constexpr SumSet kFusedPulls = kPlainSums | Only(kGap);
 using FusedCotangents = Cotangents<M, kFusedPulls>;
 
-// The sums, and then the gradient unless its data is null.
+template <typename RowTotal>
+__device__ __forceinline__ FusedCotangents Finish(const WithGradientArgs& args,
+                                                  const RowTotal& total, int32_t row, bool writes) {
+  const Rows& rows = args.primal.softmax.rows;
+  const float label_logit = LabelLogit<M>(rows, row);
+  if (writes) WriteRow(args.primal, row, total.partial, label_logit);
+  if (!args.gradient.data) return {};
+  auto cotangents = CotangentsOf<M, kFusedPulls>(args, row, total.partial, label_logit);
+  if (!rows.smoothing) cotangents.sums[kGap] = 0;
+  return cotangents;
+}
+
+// Writes the row's sums. If a gradient is wanted, the team's first warp returns its cotangents.
 template <typename T, SumSet kBase>
+__device__ __forceinline__ FusedCotangents FindSums(const WithGradientArgs& args,
+                                                    const Shaper<M>& shaper, const Seat& seat,
+                                                    const RowPlan& plan) {
+  const Rows& rows = args.primal.softmax.rows;
+  Total<kBase, false> total = {1};
+  if (seat.IsKept(rows)) total = Scan<T, kBase>(rows, shaper, seat, {plan.held_rounds});
+  if (!MergeTeam(total, rows, seat, plan, args.primal.scratch)) return {};
+  return Finish(args, total, seat.row, /*writes=*/seat.team.rank == 0);
+}
+
+// The sums, and then the gradient unless its data is null.
+template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     SoftmaxRows(WithGradientArgs args, Shaper<M> shaper, RowPlan plan) {
   const Rows& rows = args.primal.softmax.rows;
   const Seat seat(plan);
-  const HeldRounds<T> held = {plan.held_rounds};
-  if constexpr (Has(kBase, kMoment)) WritePicks(args.primal, nullptr, seat);
-  const bool is_kept = seat.IsKept(rows);
-  Total<kBase, false> total = {1};
-  if (is_kept) total = Scan<T, kBase>(rows, shaper, seat, held);
-  const bool has_total = MergeTeam(total, rows, seat, plan, args.primal.scratch);
+  WritePicks(args.primal, nullptr, seat);
+  FusedCotangents cotangents = args.primal.softmax.around_top
+                                   ? FindSums<T, kTopSums>(args, shaper, seat, plan)
+                                   : FindSums<T, kPlainSums>(args, shaper, seat, plan);
+  if (!args.gradient.data) return;
 
   __shared__ WordsOf<FusedCotangents> of_team[kMaxThreads / kWarp];
   const bool spans_warps = seat.team.size > kWarp;
-  FusedCotangents cotangents = {};
-  if (has_total) {
-    const float label_logit = LabelLogit<M>(rows, seat.row);
-    if (seat.team.rank == 0) WriteRow(args.primal, seat.row, total.partial, label_logit);
-    if (args.gradient.data)
-      cotangents = CotangentsOf<M, kFusedPulls>(args, seat.row, total.partial, label_logit);
-    if (spans_warps && seat.team.rank == 0)
-      of_team[threadIdx.x >> plan.lanes_log2] = BitCast<WordsOf<FusedCotangents>>(cotangents);
-  }
-  if (!args.gradient.data) return;
+  const uint32_t team = threadIdx.x >> plan.lanes_log2;
+  if (spans_warps && seat.team.rank == 0)
+    of_team[team] = BitCast<WordsOf<FusedCotangents>>(cotangents);
   __syncthreads();  // Until here, the label and the picks may still be read.
-  if (spans_warps) cotangents = BitCast<FusedCotangents>(of_team[threadIdx.x >> plan.lanes_log2]);
+  if (spans_warps) cotangents = BitCast<FusedCotangents>(of_team[team]);
   WriteZeros<T>(rows, seat, args.gradient);
-  if (is_kept)
-    WriteClasses(cotangents, /*has_moment=*/false, rows, shaper, seat, held, args.gradient);
+  if (!seat.IsKept(rows)) return;
+  WriteClasses<T>(cotangents, rows, shaper, seat, {plan.held_rounds}, args.gradient);
 }
 
+// It needs more registers, and makes up for its fewer threads with more loads.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerCore)
+__global__ void __launch_bounds__(kThreads, kBlocksPerCore - 1)
     TangentRows(TangentArgs args, Shaper<M> shaper, RowPlan plan) {
   const Rows& rows = args.primal.softmax.rows;
   const Seat seat(plan);
@@ -62,10 +79,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
   const Seat seat(plan);
   WriteZeros<T>(rows, seat, args.gradient);
   if (!seat.IsKept(rows)) return;
-  const auto cotangents =
-      Cotangents<M, kTopSums | Only(kGap)>::Read(args.cotangents, rows, args.max, seat.row);
-  const bool has_moment = args.cotangents.of[kMoment] != nullptr;
-  WriteClasses(cotangents, has_moment, rows, shaper, seat, HeldRounds<T>{0}, args.gradient);
+  const auto cotangents = ReadCotangents<kTopSums | Only(kGap)>(args, args.cotangents, seat.row);
+  WriteClasses(cotangents, rows, shaper, seat, HeldRounds<T>{0}, args.gradient);
 }
 
 // Writes the picked elements again, with all their terms. One thread a pick.
@@ -79,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) GradientOfPicks(GradientArgs args) {
   });
 }
 
-// Finishes a row that blocks shared. If a gradient is wanted, its cotangents wait in the scratch.
+// Finishes a row that blocks shared. Its cotangents wait in the scratch for a second pass.
 struct Handover {
   static constexpr int kArrays = 4;
   WithGradientArgs args;
@@ -87,10 +102,7 @@ struct Handover {
 
   template <typename RowTotal>
   __device__ void operator()(const RowTotal& total, int32_t row) const {
-    const float label_logit = LabelLogit<M>(args.primal.softmax.rows, row);
-    WriteRow(args.primal, row, total.partial, label_logit);
-    if (!args.gradient.data) return;
-    const auto cotangents = CotangentsOf<M, kFusedPulls>(args, row, total.partial, label_logit);
+    const FusedCotangents cotangents = Finish(args, total, row, /*writes=*/true);
     max[row] = cotangents.max;
     rest[row] = cotangents.sums[kRest];
     gap[row] = cotangents.sums[kGap];
@@ -120,7 +132,7 @@ void RunSoftmax(Queue& queue, const WithGradientArgs& args) {
                            : PlanReduction(ChosenTuning(), ExtentOf(rows, rows.classes), totals);
   const WithGradientArgs first_pass = plan.splits > 1 ? WithGradientArgs{args.primal} : args;
   WithType(rows.dtype, [&](auto type) {
-    Launch(queue, SoftmaxRows<decltype(type), kBase>, plan, first_pass, Shaper<M>(rows));
+    Launch(queue, SoftmaxRows<decltype(type)>, plan, first_pass, Shaper<M>(rows));
   });
   if (plan.splits == 1) return;
 

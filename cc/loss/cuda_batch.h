@@ -55,12 +55,12 @@ struct Batch {
   template <typename Shape>
   __device__ __forceinline__ static Batch Of(const Shape& shape, const Floats<N>& x,
                                              const Floats<N>& dx = {}) {
-    const Logits<N> logits = ShapeAll(shape, x);
     Batch batch = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      batch.u[i] = logits.at[i].u;
-      batch.du[i] = shape.Tangent(logits.at[i], dx[i]);
+      const Logit<float> logit = shape(x[i]);
+      batch.u[i] = logit.u;
+      batch.du[i] = shape.Tangent(logit, dx[i]);
     }
     batch.top = Largest(batch.u);
     return batch;
@@ -115,6 +115,15 @@ struct RowOptions {
   __device__ RowOptions(const Rows& rows, int32_t row)
       : label(rows.labels[row]), smoothing(rows.smoothing), weights(rows.Weights(row)) {}
 };
+
+// A gap that is not pulled has a cotangent of 0 here, which is cheaper than to test for it.
+template <SumSet kSet>
+__device__ Cotangents<M, kSet> ReadCotangents(const GradientArgs& args,
+                                              const SumArrays<const float>& arrays, int32_t row) {
+  auto cotangents = Cotangents<M, kSet>::Read(arrays, args.softmax.rows, args.max, row);
+  if (!args.softmax.rows.smoothing) cotangents.sums[kGap] = 0;
+  return cotangents;
+}
 
 // The sums over some of a row's columns. Without smoothing, its sums stay 0.
 template <SumSet kBase, bool kTangent>

@@ -8,7 +8,7 @@ namespace jaxlp::cuda {
 namespace {
 
 constexpr int N = kColumnsAtOnce;
-constexpr int kBlocksPerCore = 3;
+constexpr int kBlocksPerCore = 2;  // Which allows 128 registers a thread.
 
 struct Shapers {
   Shaper<M> student, teacher;

@@ -59,7 +59,7 @@ __device__ const auto& ResultsOf(const TangentArgs& args) {
 
 // Without kTangent, only `args.primal` counts.
 template <bool kTangent>
-__global__ void __launch_bounds__(kThreads, kTangent ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, kTangent ? 2 : 3)
     MixedSums(TangentArgs args, Shaper<M> shaper, RowPlan plan) {
   const Rows& rows = args.primal.softmax.rows;
   const Seat seat(plan);
@@ -101,21 +101,12 @@ __device__ __forceinline__ void MapClasses(const GradientArgs& args, const void*
   });
 }
 
-// A sum that is not pulled has a cotangent of 0 here, which is cheaper than to test for it.
-template <SumSet kSet>
-__device__ Cotangents<M, kSet> ReadPulled(const GradientArgs& args,
-                                          const SumArrays<const float>& arrays, int32_t row) {
-  auto cotangents = Cotangents<M, kSet>::Read(arrays, args.softmax.rows, args.max, row);
-  if (!args.softmax.rows.smoothing) cotangents.sums[kGap] = 0;
-  return cotangents;
-}
-
 template <bool kOfTargets>
 __global__ void __launch_bounds__(kThreads, 4)
     MixedGradient(GradientArgs args, Shaper<M> shaper, RowPlan plan) {
   const Seat seat(plan);
   if (!seat.Exists(args.softmax.rows)) return;
-  const auto cotangents = ReadPulled<kAllSums>(args, args.cotangents, seat.row);
+  const auto cotangents = ReadCotangents<kAllSums>(args, args.cotangents, seat.row);
   MapClasses<false>(args, nullptr, shaper, seat, [&](auto shape, auto column, bool is_pivot) {
     return kOfTargets ? cotangents.OfTarget(kAllSums, shape, column, is_pivot)
                       : cotangents.OfSpecialLogit(kAllSums, shape, column, is_pivot);
@@ -127,8 +118,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   constexpr SumSet kSet = kPlainSums | Only(kGap);
   const Seat seat(plan);
   if (!seat.Exists(args.primal.softmax.rows)) return;
-  const auto cotangents = ReadPulled<kSet>(args.primal, args.primal.cotangents, seat.row);
-  const auto moved = ReadPulled<kSet>(args.primal, args.cotangent_tangents, seat.row);
+  const auto cotangents = ReadCotangents<kSet>(args.primal, args.primal.cotangents, seat.row);
+  const auto moved = ReadCotangents<kSet>(args.primal, args.cotangent_tangents, seat.row);
   MapClasses<true>(args.primal, args.tangent, shaper, seat,
                    [&](auto shape, auto column, bool is_pivot) {
                      return cotangents.Curvature(kSet, shape, column, is_pivot, moved);

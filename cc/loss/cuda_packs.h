@@ -59,11 +59,14 @@ struct Loaded {
     return loaded;
   }
 
-  // Takes the first run, and moves the others up. A loop over runs then need not be unrolled.
-  __device__ __forceinline__ Floats<kRun> Pop() {
-    const Floats<kRun> first = runs[0].Widen();
+  // Takes the first runs, and moves the others up. A loop over them then need not be unrolled.
+  template <int kPart = 1>
+  __device__ __forceinline__ Loaded<T, kPart> Pop() {
+    Loaded<T, kPart> first;
 #pragma unroll
-    for (int k = 1; k < kRuns; ++k) runs[k - 1] = runs[k];
+    for (int k = 0; k < kPart; ++k) first.runs[k] = runs[k];
+#pragma unroll
+    for (int k = kPart; k < kRuns; ++k) runs[k - kPart] = runs[k];
     return first;
   }
 
@@ -97,7 +100,7 @@ struct Loaded {
   }
 
   __device__ __forceinline__ bool AreNear(const Shaper<M>& shaper) const {
-    return shaper.Square(fmaxf(Extreme(), -Extreme</*kLowest=*/true>())) < 1;
+    return shaper.AreNear(fmaxf(Extreme(), -Extreme</*kLowest=*/true>()));
   }
 
  private:
@@ -134,6 +137,10 @@ struct HeldRounds {
     for (int k = 0; k < kLoadsInFlight; ++k)
       logits.runs[k] = BitCast<Pack<T, kPackSize<T>>>(Slots(round)[k * kWarp]);
     return logits;
+  }
+
+  __device__ Floats<kPackSize<T>> Get(int round, int run) const {
+    return BitCast<Pack<T, kPackSize<T>>>(Slots(round)[run * kWarp]).Widen();
   }
 
  private:

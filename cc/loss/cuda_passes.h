@@ -10,28 +10,39 @@
 namespace jaxlp::cuda {
 namespace {
 
-// Adds a usual round at once, and returns false instead if that cannot be done. The loss spends its
-// time here, so it tests the range and rescales only once for all of the round's logits.
-template <typename T, typename RowTotal, typename Where>
-__device__ __forceinline__ bool AddAtOnce(RowTotal& total, Unshaped<M>, const Round<T>& logits,
-                                          Where places) {
-  Batch<Where::kSize> batch = {logits.Widen()};
-  batch.top = logits.Extreme();
-  total.AddUsual(places, batch);
-  return true;
+// The loss spends its time on usual rounds, which test the range and rescale only once.
+template <typename T, typename Shape>
+__device__ __forceinline__ bool IsUsual(const Round<T>& logits, const Shape& shape) {
+  if constexpr (Shape::kIsIdentity)
+    return true;
+  else
+    return shape.IsUsual() & logits.AreNear(shape);
 }
 
-template <typename T, typename RowTotal, typename Where>
-__device__ __forceinline__ bool AddAtOnce(RowTotal& total, const Shaper<M>& shape,
-                                          const Round<T>& logits, Where places) {
-  if (!logits.AreNear(shape) || !shape.Ascends()) return false;
-  Batch<Where::kSize> batch = {logits.Widen()};
+template <typename T, int kRuns, typename Shape>
+__device__ __forceinline__ auto UsualBatch(const Loaded<T, kRuns>& logits, const Shape& shape) {
+  Batch<kRuns * kPackSize<T>> batch = {logits.Widen()};
+  batch.top = logits.Extreme();
+  if constexpr (!Shape::kIsIdentity) {
 #pragma unroll
-  for (float& x : batch.u.at) x = shape.Near(x).u;
-  // Near logits of 16 bits lie too far apart for rounding to change their order.
-  batch.top = sizeof(T) == 2 ? shape.Near(logits.Extreme()).u : Largest(batch.u);
-  total.AddUsual(places, batch);
-  return true;
+    for (float& x : batch.u.at) x = shape.UsualNear(x);
+    // Near logits of 16 bits lie too far apart for rounding to change their order.
+    batch.top = sizeof(T) == 2 ? shape.UsualNear(batch.top) : Largest(batch.u);
+  }
+  return batch;
+}
+
+template <typename T, typename RowTotal, typename Where, typename Shape>
+__device__ __forceinline__ void AddUsual(RowTotal& total, Where places, Round<T> logits,
+                                         const Shape& shape) {
+  if constexpr (RowTotal::kAroundTop && sizeof(T) == 2) {
+    // To find the top, a batch must be unpacked as a whole, and the registers hold only half.
+    constexpr int kHalf = kLoadsInFlight / 2;
+    places.template ForEachPart<kHalf>(
+        [&](auto half) { total.AddUsual(half, UsualBatch(logits.template Pop<kHalf>(), shape)); });
+  } else {
+    total.AddUsual(places, UsualBatch(logits, shape));
+  }
 }
 
 // The sums of a kept row.
@@ -51,8 +62,9 @@ __device__ __forceinline__ Total<kBase, false> Scan(const Rows& rows, const Shap
       const auto places = body[round];
       const Round<T> loaded = Round<T>::From(logits, places);
       if (round < held.count) held.Put(round, loaded);
-      if (total.IsUsual(row, places) && AddAtOnce(total, shape, loaded, places)) return;
-      places.ForEachRun([&](auto run) {
+      if (total.IsUsual(row, places) & IsUsual(loaded, shape))
+        return AddUsual(total, places, loaded, shape);
+      places.ForEachPart([&](auto run) {
         total.Add(row, run, Batch<kPackSize<T>>::Of(shape, LoadRun(logits, run)));
       });
     });
@@ -61,8 +73,8 @@ __device__ __forceinline__ Total<kBase, false> Scan(const Rows& rows, const Shap
   return total;
 }
 
-// The logits and their tangent share the loads that are in flight.
-constexpr int kTangentPacks = kLoadsInFlight / 2;
+// Of the logits, and as many of their tangent.
+constexpr int kTangentPacks = 3;
 
 // The sums with their tangents, around the label.
 template <typename T>
@@ -87,32 +99,33 @@ __device__ __forceinline__ Total<kPlainSums, true> Scan(const TangentArgs& args,
     auto x = Loaded<T, kTangentPacks>::From(logits, places);
     auto dx = Loaded<T, kTangentPacks>::From(tangent, places);
     if (!rows.IsShaped()) {
-      places.ForEachRun([&](auto run) { add(Unshaped<M>(rows), run, x.Pop(), dx.Pop()); });
+      places.ForEachPart(
+          [&](auto run) { add(Unshaped<M>(rows), run, x.Pop().Widen(), dx.Pop().Widen()); });
     } else if (x.AreNear(shaper)) {
-      places.ForEachRun([&](auto run) { add(NearShaper{shaper}, run, x.Pop(), dx.Pop()); });
+      places.ForEachPart(
+          [&](auto run) { add(NearShaper{shaper}, run, x.Pop().Widen(), dx.Pop().Widen()); });
     } else {
-      places.ForEachRun(load_and_add);
+      places.ForEachPart(load_and_add);
     }
   });
   return total;
 }
 
-// The gradient of one run of stored logits, a term at a time. `row.label` is the pivot.
+// The gradient of one run of stored logits. `row.label` is the pivot.
 template <SumSet kPulled, typename Shape, int N>
-__device__ __forceinline__ Floats<N> Pull(const Cotangents<M, kPulled>& cotangents, bool has_moment,
+__device__ __forceinline__ Floats<N> Pull(const Cotangents<M, kPulled>& cotangents,
                                           const Shape& shape, const RowOptions& row,
                                           Places<1, N> places, const Floats<N>& x) {
   const Logits<N> logits = ShapeAll(shape, x);
   Floats<N> pull = {};
-  const auto add = [&](auto reducer, const Floats<N>& weights) {
+  const auto add = [&](SumSet set, const Floats<N>& weights) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const auto element = Element<M>::Of(logits.at[i].u, cotangents.max, cotangents.s, weights[i]);
-      pull[i] = reducer.AddSlope(pull[i], cotangents.sums[reducer.kSum], element);
+      const auto element = cotangents.ElementOf(logits.at[i].u, {x[i], weights[i]});
+      pull[i] = cotangents.sums.Pull(set, element, pull[i]);
     }
   };
-  add(Rest<M>{}, {});
-  if (Has(kPulled, kMoment) && has_moment) add(Moment<M>{}, {});
+  add(kTopSums, {});
   const bool has_pivot = places.Contains(row.label);
   // Without these two, the gradient of a masked logit vanishes by itself.
   if (Shape::kIsIdentity && !has_pivot && !row.smoothing) return pull;
@@ -121,28 +134,42 @@ __device__ __forceinline__ Floats<N> Pull(const Cotangents<M, kPulled>& cotangen
     for (int i = 0; i < N; ++i)
       pull[i] = i == row.label - places.first ? cotangents.pivot_logit : pull[i];
   }
-  if (row.smoothing) add(Gap<M>{}, WeightsAt(row.weights, places));
+  if (row.smoothing) add(kSmoothingSums, WeightsAt(row.weights, places));
 #pragma unroll
   for (int i = 0; i < N; ++i) pull[i] *= logits.at[i].slope;
   return pull;
+}
+
+// The same for any logits. It finishes one before the next, which takes fewer registers.
+template <SumSet kPulled, int N>
+__device__ __forceinline__ Floats<N> Pull(const Cotangents<M, kPulled>& cotangents,
+                                          const Shaper<M>& shaper, const RowOptions& row,
+                                          Places<1, N> places, Floats<N> x) {
+  const float* weights = row.smoothing ? row.weights : nullptr;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float weight = weights ? __ldg(weights + places.first + i) : 1;
+    const bool is_pivot = i == row.label - places.first;
+    x[i] = cotangents.OfSpecialLogit(kPulled, shaper, {x[i], weight}, is_pivot);
+  }
+  return x;
 }
 
 // The gradient of a kept row's classes. A thread reads the same columns as in `Scan`, and no other
 // touches them, so the gradient may take the logits' place.
 template <typename T, SumSet kPulled>
 __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotangents,
-                                             bool has_moment, const Rows& rows,
-                                             const Shaper<M>& shaper, const Seat& seat,
-                                             HeldRounds<T> held, Gradient gradient) {
+                                             const Rows& rows, const Shaper<M>& shaper,
+                                             const Seat& seat, HeldRounds<T> held,
+                                             Gradient gradient) {
   const T* logits = RowOf<T>(rows.logits, rows, seat);
   const RowOptions row(rows, seat.row);
-  const auto write = [&](const auto& shape, auto places, const auto& x) {
-    Store<T>(gradient, rows.Offset(seat.row) + places.first,
-             Pull(cotangents, has_moment, shape, row, places, x));
+  const int64_t offset = rows.Offset(seat.row);
+  const auto write = [&](const auto& shape, auto run, const auto& x) {
+    Store<T>(gradient, offset + run.first, Pull(cotangents, shape, row, run, x));
   };
   const Cut<T> cut(rows, seat);
-  const auto load_and_write = [&](auto run) { write(shaper, run, LoadRun(logits, run)); };
-  cut.ForEachEdge(load_and_write);
+  cut.ForEachEdge([&](Places<1, 1> place) { write(shaper, place, LoadRun(logits, place)); });
   const auto body = cut.template Body<kLoadsInFlight>();
   // Backwards, since the columns that were read last are the likeliest to be in L2.
 #pragma unroll 1
@@ -150,11 +177,14 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
     const auto places = body[round];
     Round<T> loaded = round < held.count ? held.Get(round) : Round<T>::From(logits, places);
     if (!rows.IsShaped()) {
-      places.ForEachRun([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop()); });
+      places.ForEachPart([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop().Widen()); });
     } else if (loaded.AreNear(shaper)) {
-      places.ForEachRun([&](auto run) { write(NearShaper{shaper}, run, loaded.Pop()); });
+      places.ForEachPart([&](auto run) { write(NearShaper{shaper}, run, loaded.Pop().Widen()); });
     } else {
-      places.ForEachRun([&](auto run) { write(shaper, run, loaded.Pop()); });
+      int k = 0;
+      places.ForEachPart([&](auto run) {
+        write(shaper, run, round < held.count ? held.Get(round, k++) : LoadRun(logits, run));
+      });
     }
   }
 }

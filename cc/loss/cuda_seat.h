@@ -45,15 +45,16 @@ struct Places {
   __device__ bool Has(int i) const { return i < kRun || Distance(i / kRun * kRun) < end - first; }
   __device__ bool IsWhole() const { return Has(kSize - 1); }
 
-  // Calls `visit` with the places of each run that is present, in a loop that is not unrolled.
-  template <typename Visitor>
-  __device__ __forceinline__ void ForEachRun(Visitor visit) const {
+  // Calls `visit` with the places of each kPart runs, as far as the first of them is present, in a
+  // loop that is not unrolled.
+  template <int kPart = 1, typename Visitor>
+  __device__ __forceinline__ void ForEachPart(Visitor visit) const {
     const uint32_t stop = Min(first + kRuns * stride, end);
     uint32_t column = first;
 #pragma unroll 1
     do {
-      visit(Places<1, kRun>{column, end, 0});
-      column += stride;
+      visit(Places<kPart, kRun>{column, end, stride});
+      column += kPart * stride;
     } while (column < stop);
   }
 

@@ -28,7 +28,7 @@ struct Unshaped {
   JAXLP_INLINE Real Tangent(Logit<Real> logit, Real dx) const { return logit.UnlessMasked(dx); }
 };
 
-// For any rows. Without a cap, every finite logit is near.
+// For any rows. Without a cap, only huge logits are not near.
 template <typename M>
 class Shaper {
  public:
@@ -39,31 +39,40 @@ class Shaper {
       : scale_(rows.scale),
         cap_(rows.softcap),
         per_cap_(cap_ > 0 ? 1 / cap_ : 0),
-        rate_(scale_ * per_cap_),
-        steepness_(Max(rate_, -rate_)) {
-    for (float& coefficient : fit_) coefficient *= scale_;
+        rate_(scale_ * per_cap_) {
+    // The fit takes in the scale, and also the rate's powers if floats can hold them.
+    const auto is_moderate = [](float size) { return 0x1p-8f < size && size < 0x1p8f; };
+    const bool takes_rate = rate_ == 0 || (is_moderate(rate_) && is_moderate(scale_));
+    const float step = takes_rate ? rate_ * rate_ : 1;
+    prescale_ = takes_rate ? 1 : rate_;
+    near_limit_ = step > 0 ? 1 / step : kInfinity;
+    float factor = scale_;
+    for (float& coefficient : fit_) {
+      coefficient *= factor;
+      factor *= step;
+    }
   }
 
   JAXLP_INLINE Logit<Real> operator()(Real x) const {
     // Most logits lie under the cap, where tanh takes a third of the instructions.
     const Logit<Real> near = Near(x);
-    if (__builtin_expect(M::AllBelowOne(Square(x)), true)) return near;
-    const Logit<Real> far = cap_ > 0 ? Far(x) : Logit<Real>{x * scale_, M::Splat(scale_)};
-    return Unless(Reach(x) < 1, Unless(x == -kInfinity, far, {x, Real{}}), near);
+    if (__builtin_expect(AreNear(x), true)) return near;
+    const Logit<Real> far = Unless(M::Splat(per_cap_) == 0, Far(x), {x * scale_, M::Splat(scale_)});
+    return Unless(Square(x) < near_limit_, Unless(x == -kInfinity, far, {x, Real{}}), near);
   }
 
-  JAXLP_INLINE bool Ascends() const { return scale_ > 0; }
-
-  // The size of tanh's argument, and its square. `Near` is right where these are below 1.
-  JAXLP_INLINE Real Reach(Real x) const { return (x < 0 ? -x : x) * steepness_; }
-  JAXLP_INLINE Real Square(Real x) const { return (x * rate_) * (x * rate_); }
+  // Whether tanh's argument is below 1 in size, which is where `Near` is right.
+  JAXLP_INLINE bool AreNear(Real x) const { return M::AllBelow(Square(x), near_limit_); }
 
   JAXLP_INLINE Logit<Real> Near(Real x) const {
-    const Real ratio =
-        Polynomial<M>(Square(x), fit_[0], fit_[1], fit_[2], fit_[3], fit_[4], fit_[5], fit_[6]);
-    const Real u = x * ratio, tanh = u * per_cap_;
+    const Real u = x * Ratio(Square(x)), tanh = u * per_cap_;
     return {u, M::Fma(tanh * -scale_, tanh, M::Splat(scale_))};
   }
+
+  // For the usual scales and caps, u ascends with x, and `UsualNear` gives the bits of `Near` with
+  // one multiplication less.
+  JAXLP_INLINE bool IsUsual() const { return prescale_ == 1 && scale_ > 0; }
+  JAXLP_INLINE Real UsualNear(Real x) const { return x * Ratio(x * x); }
 
   JAXLP_INLINE Real Tangent(Logit<Real> logit, Real dx) const {
     return logit.slope * logit.UnlessMasked(dx);
@@ -80,16 +89,23 @@ class Shaper {
     return {mask ? otherwise.u : usual.u, mask ? otherwise.slope : usual.slope};
   }
 
+  JAXLP_INLINE Real Square(Real x) const { return (x * prescale_) * (x * prescale_); }
+
+  JAXLP_INLINE Real Ratio(Real square) const {
+    return Polynomial<M>(square, fit_[0], fit_[1], fit_[2], fit_[3], fit_[4], fit_[5], fit_[6]);
+  }
+
   // With q = exp(-2|t|): tanh|t| = (1 - q) / (1 + q), and its slope is 4q / (1 + q)^2. Both keep
   // their relative accuracy up to saturation, which the GPU's own tanh does not.
   JAXLP_INLINE Logit<Real> Far(Real x) const {
-    const Real q = M::Exp2(Reach(x) * (-2 * kLog2E));
-    const Real inverse = M::Divide(M::Splat(1), 1 + q);
-    const Real if_positive = (1 - q) * inverse * (Ascends() ? cap_ : -cap_);
-    return {x < 0 ? -if_positive : if_positive, q * inverse * inverse * (4 * scale_)};
+    const Real t = x * rate_;
+    const auto negative = t < 0;
+    const Real q = M::Exp2((negative ? t : -t) * (2 * kLog2E));
+    const Real inverse = M::Divide(M::Splat(1), 1 + q), magnitude = (1 - q) * inverse * cap_;
+    return {negative ? -magnitude : magnitude, q * inverse * inverse * (4 * scale_)};
   }
 
-  float scale_, cap_, per_cap_, rate_, steepness_;
+  float scale_, cap_, per_cap_, rate_, prescale_, near_limit_;
   // A minimax fit of tanh(t) / t in t^2 for |t| < 1, with a relative error of 5.6e-8.
   float fit_[7] = {1.0f,          -0.333329856f,   0.13326396f,   -0.0534982011f,
                    0.0203588475f, -0.00625857338f, 0.00105802086f};
