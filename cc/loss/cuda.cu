@@ -31,7 +31,7 @@ __device__ __forceinline__ FusedCotangents FindSums(const WithGradientArgs& args
                                                     const RowPlan& plan) {
   const Rows& rows = args.primal.softmax.rows;
   Total<kBase, false> total = {1};
-  if (seat.IsKept(rows)) total = Scan<T, kBase>(rows, shaper, seat, {plan.held_rounds});
+  if (seat.IsKept(rows)) total = Scan<T, kBase>(rows, shaper, seat, HeldRounds<T>(plan.held_rounds));
   if (!MergeTeam(total, rows, seat, plan, args.primal.scratch)) return {};
   return Finish(args, total, seat.row, /*writes=*/seat.team.rank == 0);
 }
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (spans_warps) cotangents = BitCast<FusedCotangents>(of_team[team]);
   WriteZeros<T>(rows, seat, args.gradient);
   if (!seat.IsKept(rows)) return;
-  WriteClasses<T>(cotangents, rows, shaper, seat, {plan.held_rounds}, args.gradient);
+  WriteClasses<T>(cotangents, rows, shaper, seat, HeldRounds<T>(plan.held_rounds), args.gradient);
 }
 
 // It needs more registers, and makes up for its fewer threads with more loads.
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
   WriteZeros<T>(rows, seat, args.gradient);
   if (!seat.IsKept(rows)) return;
   const auto cotangents = ReadCotangents<kTopSums | Only(kGap)>(args, args.cotangents, seat.row);
-  WriteClasses(cotangents, rows, shaper, seat, HeldRounds<T>{0}, args.gradient);
+  WriteClasses(cotangents, rows, shaper, seat, HeldRounds<T>(0), args.gradient);
 }
 
 // Writes the picked elements again, with all their terms. One thread a pick.

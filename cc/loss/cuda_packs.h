@@ -122,32 +122,39 @@ __device__ const T* RowOf(const void* data, const Rows& rows, const Seat& seat) 
 
 // A thread's first rounds, which it keeps in shared memory between the sums and the gradient.
 template <typename T>
-struct HeldRounds {
-  int count;
+class HeldRounds {
+ public:
+  __device__ explicit HeldRounds(int count) : count_(count), next_(Slots(0)) {}
 
-  __device__ __forceinline__ void Put(int round, const Round<T>& logits) const {
+  __device__ bool Has(int round) const { return round < count_; }
+
+  // Takes the rounds in order.
+  __device__ __forceinline__ void Put(const Round<T>& logits) {
 #pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k)
-      Slots(round)[k * kWarp] = BitCast<uint4>(logits.runs[k]);
+    for (int run = 0; run < kLoadsInFlight; ++run)
+      next_[run * kWarp] = BitCast<uint4>(logits.runs[run]);
+    next_ += kLoadsInFlight * kWarp;
   }
 
   __device__ __forceinline__ Round<T> Get(int round) const {
     Round<T> logits;
 #pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k)
-      logits.runs[k] = BitCast<Pack<T, kPackSize<T>>>(Slots(round)[k * kWarp]);
+    for (int run = 0; run < kLoadsInFlight; ++run) logits.runs[run] = Get(round, run);
     return logits;
   }
 
-  __device__ Floats<kPackSize<T>> Get(int round, int run) const {
-    return BitCast<Pack<T, kPackSize<T>>>(Slots(round)[run * kWarp]).Widen();
+  __device__ Pack<T, kPackSize<T>> Get(int round, int run) const {
+    return BitCast<Pack<T, kPackSize<T>>>(Slots(round)[run * kWarp]);
   }
 
  private:
-  __device__ static uint4* Slots(int round) {
-    const uint32_t lane = threadIdx.x % kWarp;
-    return DynamicShared() + (round * blockDim.x + threadIdx.x - lane) * kLoadsInFlight + lane;
+  __device__ uint4* Slots(int round) const {
+    const uint32_t warp_round = threadIdx.x / kWarp * count_ + round;
+    return DynamicShared() + warp_round * kLoadsInFlight * kWarp + threadIdx.x % kWarp;
   }
+
+  int count_;
+  uint4* next_;
 };
 
 // Rounds and stores a run of the gradient of logits of type T.

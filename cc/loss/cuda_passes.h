@@ -61,7 +61,7 @@ __device__ __forceinline__ Total<kBase, false> Scan(const Rows& rows, const Shap
     AddRounds(total, body.Count(), [&](int round) {
       const auto places = body[round];
       const Round<T> loaded = Round<T>::From(logits, places);
-      if (round < held.count) held.Put(round, loaded);
+      if (held.Has(round)) held.Put(loaded);
       if (total.IsUsual(row, places) & IsUsual(loaded, shape))
         return AddUsual(total, places, loaded, shape);
       places.ForEachPart([&](auto run) {
@@ -175,7 +175,7 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
 #pragma unroll 1
   for (int round = body.Count() - 1; round >= 0; --round) {
     const auto places = body[round];
-    Round<T> loaded = round < held.count ? held.Get(round) : Round<T>::From(logits, places);
+    Round<T> loaded = held.Has(round) ? held.Get(round) : Round<T>::From(logits, places);
     if (!rows.IsShaped()) {
       places.ForEachPart([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop().Widen()); });
     } else if (loaded.AreNear(shaper)) {
@@ -183,7 +183,7 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
     } else {
       int k = 0;
       places.ForEachPart([&](auto run) {
-        write(shaper, run, round < held.count ? held.Get(round, k++) : LoadRun(logits, run));
+        write(shaper, run, held.Has(round) ? held.Get(round, k++).Widen() : LoadRun(logits, run));
       });
     }
   }

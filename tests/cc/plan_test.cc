@@ -8,6 +8,7 @@
 
 #include "cc/base/long_sum.h"
 #include "cc/cuda/launch.h"
+#include "cc/loss/cuda_tuning.h"
 #include "cc/rows/cuda_fill.h"
 #include "cc/rows/plan.h"
 
@@ -25,25 +26,95 @@ int64_t count, width;
 // More than any device holds. Up to here every grid must be legal.
 constexpr int64_t kMaxBytes = int64_t{1} << 40;
 
-void CheckTeams(const loss::RowPlan& plan) {
+void CheckTeams(const loss::RowPlan& plan, loss::Extent extent) {
   const int64_t lanes = 1 << plan.lanes_log2;
-  CHECK(lanes <= cuda::kThreads && plan.splits >= 1);
-  CHECK(plan.splits == 1 || lanes == cuda::kThreads);
-  const int64_t seats = plan.blocks / plan.splits * (cuda::kThreads / lanes);
-  CHECK(count <= seats && seats < count + cuda::kThreads / lanes);
+  CHECK(extent.fewest_lanes <= lanes && lanes <= plan.threads && plan.threads <= cuda::kMaxThreads);
+  CHECK(plan.in_warp == Min<int64_t>(lanes, cuda::kWarp));
+  CHECK(plan.splits == 1 || (plan.splits > 1 && lanes == plan.threads));
+  const int64_t seats = plan.blocks / plan.splits * (plan.threads / lanes);
+  CHECK(count <= seats && seats < count + plan.threads / lanes);
   CHECK(plan.blocks <= cuda::kMaxBlocks);
-  // Walk's 32-bit column, after its last step.
-  CHECK(width + plan.splits * lanes * cuda::kLoadsInFlight * 8 / 2 <= int64_t{1} << 32);
+  // A 32-bit column holds the end of every thread's first round, and a step of the team.
+  const int64_t team_bytes = plan.TeamSize() * loss::kRoundBytes;
+  CHECK(team_bytes / (extent.row_bytes / width) + 64 < int64_t{1} << 32);
 }
 
-void CheckLoss(int element_bytes) {
-  const auto reduction = loss::PlanReduction(count, width * element_bytes);
-  CheckTeams(reduction);
-  CHECK(reduction.splits == 1 || reduction.blocks <= loss::kMaxPartials);
-  // ScanRow's 32-bit column, after its last stretch.
-  const int64_t team = int64_t{reduction.splits} << reduction.lanes_log2;
-  CHECK(width + team * cuda::kPackBytes / element_bytes * kLongestChain < int64_t{1} << 32);
-  CheckTeams(loss::PlanGradient(count, width * element_bytes));
+void CheckReduction(const loss::RowPlan& plan, loss::Extent extent, loss::Totals totals) {
+  CheckTeams(plan, extent);
+  CHECK(plan.splits == 1 || plan.blocks <= totals.capacity);
+  const bool parks = extent.row_bytes > plan.TeamSize() * extent.round_bytes * kLongestChain;
+  CHECK(!parks || plan.held_rounds == 0);
+  const int bytes_per_thread = parks ? totals.bytes : plan.held_rounds * loss::kRoundBytes;
+  CHECK(plan.shared_bytes == plan.threads * bytes_per_thread);
+}
+
+// What `Queue::SharedBytesPerCore` finds on Turing, on consumer cards, on an A100 and on Hopper.
+constexpr int kSharedBytes[] = {48 << 10, 84 << 10, 148 << 10, 212 << 10};
+constexpr loss::Totals kTotals = {40, loss::kReleasedScratchBytes / 56};
+
+void CheckLoss(const loss::Tuning& tuning, int element_bytes) {
+  const loss::Extent packs = {count, width * element_bytes};
+  const loss::Extent columns = {count, packs.row_bytes, 8 * element_bytes, cuda::kWarp};
+  for (const loss::Extent& extent : {packs, columns}) {
+    const loss::RowPlan reduction = loss::PlanReduction(tuning, extent, kTotals);
+    const loss::RowPlan gradient = loss::PlanGradient(tuning, extent);
+    CheckReduction(reduction, extent, kTotals);
+    CheckTeams(gradient, extent);
+    CHECK(reduction.threads == cuda::kThreads && gradient.threads == cuda::kThreads);
+  }
+  for (const int shared_bytes : kSharedBytes) {
+    const loss::RowPlan fused = loss::PlanFused(tuning, packs, kTotals, shared_bytes);
+    CheckReduction(fused, packs, kTotals);
+    CHECK(fused.splits == 1 || (count < tuning.fewest_fused_rows && fused.held_rounds == 0));
+    CHECK(fused.shared_bytes * (cuda::kMaxThreads / fused.threads) <= shared_bytes);
+  }
+}
+
+void CheckTopK(const loss::Tuning& tuning) {
+  for (const int64_t k : {1, 100, loss::kCudaTopKLimit}) {
+    const loss::TopKPlan plan = loss::PlanTopK(tuning, count, width, k);
+    CHECK(1 <= plan.parts && plan.parts <= cuda::kThreads);
+    const int64_t covered = int64_t{plan.parts} * plan.part_length;
+    CHECK(width <= covered && covered < int64_t{1} << 32);
+    const int64_t bytes = count * plan.parts * k * sizeof(loss::Candidate);
+    CHECK(plan.parts == 1 || bytes <= loss::kTopKScratchBytes);
+  }
+}
+
+// The defaults, and every choice at its lowest and at its highest.
+std::vector<loss::Tuning> Tunings() {
+  std::vector<loss::Tuning> tunings = {{}};
+  for (const loss::TuningLine& line : loss::kTuningLines) {
+    for (const int value : {line.lowest, line.highest}) {
+      tunings.push_back(loss::ParseTuning(std::string(line.name) + "=" + std::to_string(value)));
+      CHECK(tunings.back().*line.value == value);
+    }
+  }
+  return tunings;
+}
+
+void CheckParsing() {
+  const loss::Tuning tuning = loss::ParseTuning("held_rounds=1,fused_threads=512");
+  CHECK(tuning.held_rounds == 1 && tuning.fused_threads == 512);
+  for (const char* bad : {"held_rounds", "held_rounds=", "held_rounds=4", "held_rounds=1x", "a=1"}) {
+    bool refused = false;
+    try {
+      loss::ParseTuning(bad);
+    } catch (const std::invalid_argument&) {
+      refused = true;
+    }
+    CHECK(refused);
+  }
+}
+
+// On Hopper, a batch of bf16 rows of a usual vocabulary takes one launch and stays mostly on chip.
+void CheckUsualVocabularies() {
+  count = 4096;
+  for (const int64_t classes : {32000, 50257, 128256}) {
+    width = classes;
+    const loss::RowPlan plan = loss::PlanFused({}, {count, 2 * width}, kTotals, kSharedBytes[3]);
+    CHECK(plan.splits == 1 && plan.shared_bytes >= 0.75 * 2 * width);
+  }
 }
 
 void CheckEmbedding() {
@@ -166,13 +237,17 @@ void Main() {
   std::vector<int64_t> sizes = {10, 1000, 50257, 128256, kMaxInt32};
   for (int64_t power = 2; power < kMaxInt32; power *= 2)
     sizes.insert(sizes.end(), {power - 1, power, power + 1});
+  const std::vector<loss::Tuning> tunings = Tunings();
   int past_2_32 = 0;
   for (const int64_t r : sizes) {
     for (const int64_t w : sizes) {
       if (r * w > kMaxBytes / 4) continue;
       count = r, width = w;
-      CheckLoss(2);
-      CheckLoss(4);
+      for (const loss::Tuning& tuning : tunings) {
+        CheckLoss(tuning, 2);
+        CheckLoss(tuning, 4);
+        CheckTopK(tuning);
+      }
       CheckEmbedding();
       CheckLossAddresses();
       CheckRowAddresses();
@@ -183,6 +258,8 @@ void Main() {
   }
   CHECK(past_2_32 > 1000);
   CheckGridLimit();
+  CheckParsing();
+  CheckUsualVocabularies();
 }
 
 }  // namespace

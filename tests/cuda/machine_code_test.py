@@ -3,24 +3,31 @@
 import importlib.metadata
 import os
 import re
+from typing import ClassVar
 
 from absl.testing import absltest, parameterized
 
 from jaxlp._core import backends
 from tests import support
+from tests.cuda import sass
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 # How many 16-byte loads the loop of each kernel has. Embedding kernels have a form for rows that
 # are not whole packs, which has the number 1 in its name and no such loads.
 WIDE_LOADS = {
-    "ReduceRows": 4,
-    "WriteGradient": 4,
+    "SoftmaxRows": 4,
+    "TangentRows": 6,
+    "GradientRows": 4,
+    "SelectTop": 4,
     "GatherRows": 4,
     "SumSlices": 4,
     "MergeSlices": 1,
     "DotRows": 2,
 }
 OTHERS = ("MergeSplits", "CountDigits", "PlaceEntries", "ListEntries")
+# These read single elements, since their rows may differ in type and width.
+MIXED = ("MixedSums", "MixedGradient", "CurvatureRows", "DivergenceRows", "DivergenceGradient")
+OTHERS += (*MIXED, "GradientOfPicks", "MergeTops")
 
 
 def tool(name):
@@ -30,9 +37,16 @@ def tool(name):
 
 
 class MachineCodeTest(support.TestCase):
+    listings: ClassVar = {}
+
     def dump(self, *flags):
         path = f"{tool('nvdisasm').parent}{os.pathsep}{os.environ['PATH']}"
         return self.assert_succeeds(tool("cuobjdump"), *flags, backends.cuda.__file__, PATH=path)
+
+    def functions(self, architecture):
+        if architecture not in self.listings:
+            self.listings[architecture] = self.dump("-sass", "-arch", architecture)
+        return self.listings[architecture].split("Function : ")[1:]
 
     def test_has_ptx_for_later_cards(self):
         found = set(re.findall(r"(sm_\d+)\.ptx", self.dump("--list-ptx")))
@@ -49,7 +63,7 @@ class MachineCodeTest(support.TestCase):
             self.dump("-res-usage", "-arch", architecture),
         )
         self.assertEmpty([name for name, stack, local in usage if (stack, local) != ("0", "0")])
-        functions = self.dump("-sass", "-arch", architecture).split("Function : ")[1:]
+        functions = self.functions(architecture)
         self.assertLen(functions, len(usage))
         seen = set()
         for function in functions:
@@ -62,6 +76,30 @@ class MachineCodeTest(support.TestCase):
                     len(re.findall(r"LDG\.E[\w.]*\.128", function)), WIDE_LOADS[kernel], name
                 )
         self.assertSameElements(seen, [*WIDE_LOADS, *OTHERS])
+
+    @parameterized.named_parameters(
+        # An H200 at the speed of a copy has time for 15.8 instructions on each bf16 element that it
+        # reads or writes. A tangent or a gradient moves two, and the fused kernel runs two loops.
+        ("sums", "SoftmaxRows", {"writes": False, "capped": False}, 8),
+        ("capped_sums", "SoftmaxRows", {"writes": False, "capped": True}, 16),
+        ("fused_gradient", "SoftmaxRows", {"writes": True, "capped": False}, 11),
+        ("capped_fused_gradient", "SoftmaxRows", {"writes": True, "capped": True}, 26),
+        ("tangent", "TangentRows", {"writes": False, "capped": False}, 20),
+        ("capped_tangent", "TangentRows", {"writes": False, "capped": True}, 32),
+        ("gradient", "GradientRows", {"writes": True, "capped": False}, 16),
+        ("capped_gradient", "GradientRows", {"writes": True, "capped": True}, 31),
+    )
+    def test_instructions_an_element_of_bf16_on_hopper(self, kernel, form, budget):
+        (function,) = (f for f in self.functions("sm_90") if re.match(rf"\S*{kernel}\S*BF16", f))
+        loads = WIDE_LOADS[kernel]
+        elements = 8 * loads // (2 if kernel == "TangentRows" else 1)
+        costs = []
+        for turn in sass.turns(function, loads=loads, exponentials=elements):
+            writes = sass.count("STG", turn) > 0
+            capped = sass.count("FFMA", turn) >= 6 * elements  # The polynomial.
+            if form == {"writes": writes, "capped": capped}:
+                costs.append(len(turn) / elements)
+        self.assertBetween(min(costs), 5, budget)  # To unpack, shift, scale, exponentiate and add.
 
 
 if __name__ == "__main__":
