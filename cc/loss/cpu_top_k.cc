@@ -13,7 +13,7 @@ using loss::Candidate;
 
 // With this many cells for each of the k places, an eighth of a row is read twice.
 constexpr int64_t kCellsPerPlace = 8;
-constexpr int64_t kShortestCell = 2 * kLanes;
+constexpr int64_t kShortestCell = 4 * kLanes;
 
 // A type of this file, so that the standard algorithms are compiled for each instruction set apart.
 struct Entry {

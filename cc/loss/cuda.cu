@@ -31,23 +31,25 @@ __device__ __forceinline__ FusedCotangents FindSums(const WithGradientArgs& args
                                                     const RowPlan& plan) {
   const Rows& rows = args.primal.softmax.rows;
   Total<kBase, false> total = {1};
-  if (seat.IsKept(rows)) total = Scan<T, kBase>(rows, shaper, seat, HeldRounds<T>(plan.held_rounds));
-  if (!MergeTeam(total, rows, seat, plan, args.primal.scratch)) return {};
-  return Finish(args, total, seat.row, /*writes=*/seat.team.rank == 0);
+  if (seat.IsKept(rows))
+    total = Scan<T, kBase>(rows, shaper, seat, HeldRounds<T>(plan.held_rounds));
+  const Seat unshared = Seat::Unshared(plan);
+  if (!MergeTeam(total, rows, unshared, plan, args.primal.scratch)) return {};
+  return Finish(args, total, unshared.row, /*writes=*/unshared.team.rank == 0);
 }
 
-// The sums, and then the gradient unless its data is null.
+// The sums, and then the gradient unless its data is null, as it is if blocks share rows.
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     SoftmaxRows(WithGradientArgs args, Shaper<M> shaper, RowPlan plan) {
   const Rows& rows = args.primal.softmax.rows;
-  const Seat seat(plan);
-  WritePicks(args.primal, nullptr, seat);
+  WritePicks(args.primal, nullptr, Seat(plan));
   FusedCotangents cotangents = args.primal.softmax.around_top
-                                   ? FindSums<T, kTopSums>(args, shaper, seat, plan)
-                                   : FindSums<T, kPlainSums>(args, shaper, seat, plan);
+                                   ? FindSums<T, kTopSums>(args, shaper, Seat(plan), plan)
+                                   : FindSums<T, kPlainSums>(args, shaper, Seat(plan), plan);
   if (!args.gradient.data) return;
 
+  const Seat seat = Seat::Unshared(plan);
   __shared__ WordsOf<FusedCotangents> of_team[kMaxThreads / kWarp];
   const bool spans_warps = seat.team.size > kWarp;
   const uint32_t team = threadIdx.x >> plan.lanes_log2;

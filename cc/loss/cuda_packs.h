@@ -7,6 +7,13 @@
 namespace jaxlp::cuda {
 namespace {
 
+// Whether one instruction finds the larger of two pairs of 16-bit floats.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kComparesPairs = false;
+#else
+constexpr bool kComparesPairs = true;
+#endif
+
 // A row's classes, cut into a body of aligned packs and single columns around it.
 template <typename T>
 class Cut {
@@ -77,25 +84,23 @@ struct Loaded {
     return all.Widen();
   }
 
-  // The largest element, or with kLowest the smallest. Those of 16 bits are compared two at a time.
+  // The largest element, or with kLowest the smallest.
   template <bool kLowest = false>
   __device__ __forceinline__ float Extreme() const {
-    using Pair = std::conditional_t<std::is_same_v<T, BF16>, __nv_bfloat162, __half2>;
-    using Lanes = std::conditional_t<sizeof(T) == 4, float, Pair>;
-    const auto pick = [](Lanes a, Lanes b) {
-      if constexpr (sizeof(T) == 4) {
-        return kLowest ? fminf(a, b) : fmaxf(a, b);
-      } else {
-        return kLowest ? __hmin2(a, b) : __hmax2(a, b);
-      }
-    };
-    Lanes found = BitCast<Lanes>(Word(0));
+    if constexpr (sizeof(T) == 2 && kComparesPairs) {
+      using Pair = std::conditional_t<std::is_same_v<T, BF16>, __nv_bfloat162, __half2>;
+      const auto pick = [](Pair a, Pair b) { return kLowest ? __hmin2(a, b) : __hmax2(a, b); };
+      Pair found = BitCast<Pair>(Word(0));
 #pragma unroll
-    for (int i = 1; i < 4 * kRuns; ++i) found = pick(found, BitCast<Lanes>(Word(i)));
-    if constexpr (sizeof(T) == 4) {
-      return found;
-    } else {
+      for (int i = 1; i < 4 * kRuns; ++i) found = pick(found, BitCast<Pair>(Word(i)));
       return __low2float(pick(found, __lowhigh2highlow(found)));
+    } else {
+      const auto values = Widen();
+      float found = values[0];
+#pragma unroll
+      for (const float value : values.at)
+        found = kLowest ? fminf(found, value) : fmaxf(found, value);
+      return found;
     }
   }
 

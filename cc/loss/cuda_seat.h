@@ -28,6 +28,12 @@ struct Seat {
     in_warp = plan.in_warp;
   }
 
+  // The seat if no row is shared. It needs no division, so it need not wait in registers.
+  __device__ static Seat Unshared(RowPlan plan) {
+    plan.splits = 1;
+    return Seat(plan);
+  }
+
   __device__ bool Exists(const Rows& rows) const { return row < static_cast<uint32_t>(rows.count); }
   __device__ bool IsKept(const Rows& rows) const { return Exists(rows) && !rows.Skips(row); }
 };

@@ -96,7 +96,8 @@ std::vector<loss::Tuning> Tunings() {
 void CheckParsing() {
   const loss::Tuning tuning = loss::ParseTuning("held_rounds=1,fused_threads=512");
   CHECK(tuning.held_rounds == 1 && tuning.fused_threads == 512);
-  for (const char* bad : {"held_rounds", "held_rounds=", "held_rounds=4", "held_rounds=1x", "a=1"}) {
+  for (const char* bad :
+       {"held_rounds", "held_rounds=", "held_rounds=4", "held_rounds=1x", "a=1"}) {
     bool refused = false;
     try {
       loss::ParseTuning(bad);

@@ -11,7 +11,8 @@ BUILD = support.ROOT / "build" / "tests"
 # The sanitizers are slow, so they get the tests that stress indexing.
 INDEXING = (
     "threshold or slices or pair_of_dtypes or empty or unaligned "
-    "or narrower or key_decides or handler or Version1"
+    "or narrower or key_decides or handler or Version1 "
+    "or (SoftmaxTest and blocks)"
 )
 
 
@@ -37,6 +38,14 @@ class EmulatorTest(support.TestCase):
 
     def test_operations_and_transformations(self):
         self.run_kernel_tests("emulator", "not reference and not (Batching and linear)")
+
+    @parameterized.parameters(
+        # With such small teams, short rows have the held, reread and parked rounds of long ones.
+        ("busy_blocks=1,fewest_fused_rows=0,fused_threads=32,packs_per_thread=1024", "long or top"),
+        ("busy_blocks=1,fewest_fused_rows=0,held_rounds=2", "gradients and not targets"),
+    )
+    def test_other_launch_plans(self, plan, selection):
+        self.run_kernel_tests("emulator", f"SoftmaxTest and ({selection})", JAXLP_CUDA_PLAN=plan)
 
     def test_under_sanitizers_in_another_order(self):
         compiler = os.environ.get("CXX", "c++")
