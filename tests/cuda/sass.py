@@ -14,7 +14,7 @@ def count(opcode, instructions):
 
 
 def blocks_of(function):
-    """Two dicts by address: the instructions of each basic block, and the blocks that may follow."""
+    """By address: the instructions of each basic block, and the blocks that may follow it."""
     code = {int(address, 16): text for address, text in INSTRUCTION.findall(function)}
     jumps = {a: int(text.split()[-1], 16) for a, text in code.items() if count("BRA", [text])}
     ends = {address for address, text in code.items() if count("BRA|(@\\S+ )?EXIT", [text])}
