@@ -7,6 +7,13 @@
 namespace jaxlp::cuda {
 namespace {
 
+// Whether one instruction finds the larger of two pairs of 16-bit floats.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kComparesPairs = false;
+#else
+constexpr bool kComparesPairs = true;
+#endif
+
 // A row's classes, cut into a body of aligned packs and single columns around it.
 template <typename T>
 class Cut {
@@ -59,11 +66,14 @@ struct Loaded {
     return loaded;
   }
 
-  // Takes the first run, and moves the others up. A loop over runs then need not be unrolled.
-  __device__ __forceinline__ Floats<kRun> Pop() {
-    const Floats<kRun> first = runs[0].Widen();
+  // Takes the first runs, and moves the others up. A loop over them then need not be unrolled.
+  template <int kPart = 1>
+  __device__ __forceinline__ Loaded<T, kPart> Pop() {
+    Loaded<T, kPart> first;
 #pragma unroll
-    for (int k = 1; k < kRuns; ++k) runs[k - 1] = runs[k];
+    for (int k = 0; k < kPart; ++k) first.runs[k] = runs[k];
+#pragma unroll
+    for (int k = kPart; k < kRuns; ++k) runs[k - kPart] = runs[k];
     return first;
   }
 
@@ -74,30 +84,28 @@ struct Loaded {
     return all.Widen();
   }
 
-  // The largest element, or with kLowest the smallest. Those of 16 bits are compared two at a time.
+  // The largest element, or with kLowest the smallest.
   template <bool kLowest = false>
   __device__ __forceinline__ float Extreme() const {
-    using Pair = std::conditional_t<std::is_same_v<T, BF16>, __nv_bfloat162, __half2>;
-    using Lanes = std::conditional_t<sizeof(T) == 4, float, Pair>;
-    const auto pick = [](Lanes a, Lanes b) {
-      if constexpr (sizeof(T) == 4) {
-        return kLowest ? fminf(a, b) : fmaxf(a, b);
-      } else {
-        return kLowest ? __hmin2(a, b) : __hmax2(a, b);
-      }
-    };
-    Lanes found = BitCast<Lanes>(Word(0));
+    if constexpr (sizeof(T) == 2 && kComparesPairs) {
+      using Pair = std::conditional_t<std::is_same_v<T, BF16>, __nv_bfloat162, __half2>;
+      const auto pick = [](Pair a, Pair b) { return kLowest ? __hmin2(a, b) : __hmax2(a, b); };
+      Pair found = BitCast<Pair>(Word(0));
 #pragma unroll
-    for (int i = 1; i < 4 * kRuns; ++i) found = pick(found, BitCast<Lanes>(Word(i)));
-    if constexpr (sizeof(T) == 4) {
-      return found;
-    } else {
+      for (int i = 1; i < 4 * kRuns; ++i) found = pick(found, BitCast<Pair>(Word(i)));
       return __low2float(pick(found, __lowhigh2highlow(found)));
+    } else {
+      const auto values = Widen();
+      float found = values[0];
+#pragma unroll
+      for (const float value : values.at)
+        found = kLowest ? fminf(found, value) : fmaxf(found, value);
+      return found;
     }
   }
 
   __device__ __forceinline__ bool AreNear(const Shaper<M>& shaper) const {
-    return shaper.Square(fmaxf(Extreme(), -Extreme</*kLowest=*/true>())) < 1;
+    return shaper.AreNear(fmaxf(Extreme(), -Extreme</*kLowest=*/true>()));
   }
 
  private:
@@ -119,28 +127,39 @@ __device__ const T* RowOf(const void* data, const Rows& rows, const Seat& seat) 
 
 // A thread's first rounds, which it keeps in shared memory between the sums and the gradient.
 template <typename T>
-struct HeldRounds {
-  int count;
+class HeldRounds {
+ public:
+  __device__ explicit HeldRounds(int count) : count_(count), next_(Slots(0)) {}
 
-  __device__ __forceinline__ void Put(int round, const Round<T>& logits) const {
+  __device__ bool Has(int round) const { return round < count_; }
+
+  // Takes the rounds in order.
+  __device__ __forceinline__ void Put(const Round<T>& logits) {
 #pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k)
-      Slots(round)[k * kWarp] = BitCast<uint4>(logits.runs[k]);
+    for (int run = 0; run < kLoadsInFlight; ++run)
+      next_[run * kWarp] = BitCast<uint4>(logits.runs[run]);
+    next_ += kLoadsInFlight * kWarp;
   }
 
   __device__ __forceinline__ Round<T> Get(int round) const {
     Round<T> logits;
 #pragma unroll
-    for (int k = 0; k < kLoadsInFlight; ++k)
-      logits.runs[k] = BitCast<Pack<T, kPackSize<T>>>(Slots(round)[k * kWarp]);
+    for (int run = 0; run < kLoadsInFlight; ++run) logits.runs[run] = Get(round, run);
     return logits;
   }
 
- private:
-  __device__ static uint4* Slots(int round) {
-    const uint32_t lane = threadIdx.x % kWarp;
-    return DynamicShared() + (round * blockDim.x + threadIdx.x - lane) * kLoadsInFlight + lane;
+  __device__ Pack<T, kPackSize<T>> Get(int round, int run) const {
+    return BitCast<Pack<T, kPackSize<T>>>(Slots(round)[run * kWarp]);
   }
+
+ private:
+  __device__ uint4* Slots(int round) const {
+    const uint32_t warp_round = threadIdx.x / kWarp * count_ + round;
+    return DynamicShared() + warp_round * kLoadsInFlight * kWarp + threadIdx.x % kWarp;
+  }
+
+  int count_;
+  uint4* next_;
 };
 
 // Rounds and stores a run of the gradient of logits of type T.
