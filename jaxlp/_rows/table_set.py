@@ -93,14 +93,14 @@ class TableSet:
             the values.
         """
         seeds = seeds_of(key, 4 * len(self._groups)).reshape(-1, 4)
-        return self._placed(TableSet._drawn, seeds, table_arguments.check_sharding(out_sharding))
+        return self._placed(TableSet._drawn, seeds, out_sharding)
 
     def from_arrays(
         self, arrays: Mapping[str, Data], out_sharding: Sharding | None = None
     ) -> State:
         """Returns a state with a copy of these tables, and moments of 0. See `init`."""
         checked = table_arguments.check_floats("arrays", arrays, self.shapes)
-        return self._placed(TableSet._packed, checked, table_arguments.check_sharding(out_sharding))
+        return self._placed(TableSet._packed, checked, out_sharding)
 
     def to_arrays(self, state: State) -> Arrays:
         """Returns a copy of each table, as `[rows, width]`."""
@@ -233,34 +233,35 @@ class TableSet:
         found = [group.unpacked(tables[group.name]) for group in self._groups]
         return {name: array for arrays in found for name, array in arrays.items()}
 
-    @compiled("self", "make", "sharding")
     def _placed(
-        self,
-        make: Callable[["TableSet", _Tree], State],
-        source: _Tree,
-        sharding: jax.NamedSharding | None,
+        self, make: Callable[["TableSet", _Tree], State], source: _Tree, wish: Sharding | None
     ) -> State:
-        """Each device makes only its own part of the state."""
+        sharding = table_arguments.check_sharding(wish)
         if sharding is None:
-            return make(self, source)
-        mesh = sharding.mesh
+            return compiled("self")(make)(self, source)
+        return _made_in_parts(functools.partial(make, self), source, self._types(), sharding)
 
-        def shardings(spec: Spec, on: Mesh | AbstractMesh) -> State:
-            return jax.tree.map(
-                lambda t: jax.NamedSharding(on, jax.P(*spec[: t.ndim])), self._types()
-            )
 
-        def constrained(source: _Tree) -> State:
-            on = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
-            return jax.lax.with_sharding_constraint(make(self, source), shardings(spec, on))
+def _made_in_parts(
+    make: Callable[[_Tree], State], source: _Tree, types: State, sharding: jax.NamedSharding
+) -> State:
+    """Each device makes only its own part of the state, which has these `types`."""
+    mesh, spec = sharding.mesh, tuple(sharding.spec)
 
-        spec = tuple(sharding.spec)
-        if not mesh.explicit_axes:
-            return constrained(source)
-        explicit = tuple(
-            tuple(axis for axis in mesh_axes(entry) if axis in mesh.explicit_axes) for entry in spec
-        )
-        return jax.sharding.auto_axes(constrained, out_sharding=shardings(explicit, mesh))(source)
+    def shardings(mesh: Mesh | AbstractMesh, spec: Spec) -> State:
+        return jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.P(*spec[: x.ndim])), types)
+
+    def on_auto_axes(source: _Tree) -> State:
+        auto = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
+        return jax.lax.with_sharding_constraint(make(source), shardings(auto, spec))
+
+    function = on_auto_axes
+    if mesh.explicit_axes:
+        explicit = tuple(tuple(a for a in mesh_axes(x) if a in mesh.explicit_axes) for x in spec)
+        function = jax.sharding.auto_axes(function, out_sharding=shardings(mesh, explicit))
+    if isinstance(mesh, Mesh):  # It need not be set, so this is how `jit` learns its devices.
+        return jax.jit(function, out_shardings=shardings(mesh, spec))(source)
+    return jax.jit(function)(source)
 
 
 def _own_seeds(seeds: Array, step: Array, width: int) -> Array:
