@@ -101,6 +101,11 @@ inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attribut
   pool.table.stripes = {0, static_cast<int32_t>(all_rows)};
   pool.table.side.padding_id = pool.table.elsewhere_id = rows::kPadding;
   DecodeFeatures(call, attributes, /*matrices=*/1, pool);
+  for (size_t i = 1; i < pool.features.size(); ++i) {
+    const rows::Feature &feature = pool.features[i], &before = pool.features[i - 1];
+    Require(feature.SharesRowsWith(before) || feature.first_row >= before.first_row + before.rows,
+            "features", "be in the order of their tables");
+  }
   const int32_t pages = DecodeGradients(call, args);
   const int32_t bags = pages * rows::GradientPages::kBags;
 
@@ -109,6 +114,8 @@ inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attribut
   pool.starts = call.Output("starts").Vector<int32_t>(bags);
   pool.scales = DecodeScales(call.Output("scales"), bags);
   pool.partials = DecodePartials(call, args.trained.width);
+  Require(static_cast<size_t>(pool.partials.max_slices) >= pool.features.size(), "partials",
+          "hold a slice for each feature");
   args.pages.width = args.trained.width;
   args.pages.pages = reinterpret_cast<const void**>(
       call.Output("pages").Vector<int32_t>(int64_t{2} * pages, sizeof(void*)));

@@ -43,6 +43,10 @@ struct Feature {
   int32_t lists_per_matrix;
   int32_t first_bag, first_entry;  // How many the features before this one have.
 
+  bool SharesRowsWith(const Feature& other) const {
+    return first_row == other.first_row && rows == other.rows;
+  }
+
   // A bag that may be empty has an entry of its own before those of its slots.
   JAXLP_INLINE bool HasHeaders() const { return bags.offsets || bags.length == 0; }
   JAXLP_INLINE int64_t EntriesPerList() const {

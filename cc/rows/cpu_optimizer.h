@@ -12,7 +12,9 @@ namespace {
 template <typename T>
 class OptimizerSink final : public Sink {
  public:
-  explicit OptimizerSink(const rows::TrainedRows& trained) : trained_(trained) {}
+  // The rows that it is given count from `first_row`.
+  OptimizerSink(const rows::TrainedRows& trained, int32_t first_row)
+      : trained_(trained), first_row_(first_row) {}
 
   void Expect(const int32_t* rows, int count) const override {
     const rows::Optimizer& optimizer = trained_.optimizer;
@@ -21,7 +23,7 @@ class OptimizerSink final : public Sink {
       PrefetchSpan(data + row * width, Min<int64_t>(width * sizeof(*data), 512));
     };
     for (int k = 0; k < count; ++k) {
-      const int64_t row = trained_.StoredRow(rows[k]);
+      const int64_t row = trained_.StoredRow(first_row_ + rows[k]);
       prefetch(static_cast<const T*>(trained_.table), row);
       if (optimizer.first.data) prefetch(optimizer.first.data, row);
       if (optimizer.HasSecondOfEachElement()) prefetch(optimizer.second.data, row);
@@ -32,13 +34,15 @@ class OptimizerSink final : public Sink {
   void Write(const int32_t* rows, int count, const float* sums) const override {
     const rows::TrainedRows trained = trained_;  // The stores cannot alias a copy.
     const rows::Factors factors = *trained.factors;
-    const int64_t width = trained.width;
+    int32_t stored[Batches::kMostRows];
     float scales[Batches::kMostRows];
-    if (trained.optimizer.row_wise) StepRowWiseMoments(rows, count, sums, scales);
     for (int k = 0; k < count; ++k) {
-      const float scale = trained.optimizer.row_wise ? scales[k] : 1;
-      StepRow(trained, factors, trained.StoredRow(rows[k]), sums + k * width, scale);
+      stored[k] = trained.StoredRow(first_row_ + rows[k]);
+      scales[k] = 1;
     }
+    if (trained.optimizer.row_wise) StepRowWiseMoments(stored, count, sums, scales);
+    for (int k = 0; k < count; ++k)
+      StepRow(trained, factors, stored[k], sums + int64_t{k} * trained.width, scales[k]);
   }
 
  private:
@@ -52,7 +56,7 @@ class OptimizerSink final : public Sink {
     float moments[Batches::kMostRows] = {};
     for (int k = 0; k < count; ++k) {
       squares[k] = Dot(sums + k * width, sums + k * width, width);
-      moments[k] = optimizer.second.data[trained_.StoredRow(rows[k])];
+      moments[k] = optimizer.second.data[rows[k]];
     }
     for (int k = 0; k < count; k += kLanes) {
       const Vec means = Load(squares + k) / static_cast<float>(width);
@@ -60,7 +64,7 @@ class OptimizerSink final : public Sink {
       Store(moments + k, stepped);
       Store(scales + k, optimizer.Scale<M>(*trained_.factors, stepped));
     }
-    for (int k = 0; k < count; ++k) optimizer.second.data[trained_.StoredRow(rows[k])] = moments[k];
+    for (int k = 0; k < count; ++k) optimizer.second.data[rows[k]] = moments[k];
   }
 
   static JAXLP_INLINE void StepRow(const rows::TrainedRows& trained, rows::Factors factors,
@@ -88,6 +92,7 @@ class OptimizerSink final : public Sink {
   }
 
   rows::TrainedRows trained_;
+  int32_t first_row_;
 };
 
 }  // namespace

@@ -9,13 +9,19 @@
 namespace jaxlp::cpu {
 namespace {
 
+inline int64_t SortTileLength(int64_t count) {
+  return Max<int64_t>(CeilDiv(count, rows::kMaxSortTiles), 32768);
+}
+
+// Each has its own counters.
+inline int64_t SortTiles(int64_t count) { return CeilDiv(count, SortTileLength(count)); }
+
 // Sorts `entry_at(i)` for i in [0, count), whose rows are in [0, rows]. Returns where they lie.
 template <typename EntryAt>
 const rows::Entry* SortEntries(Pool& pool, rows::SortSpace space, int64_t count, int32_t rows,
                                EntryAt entry_at) {
   using namespace rows;
-  const int64_t length = Max<int64_t>(CeilDiv(count, kMaxSortTiles), 32768),
-                tiles = CeilDiv(count, length);
+  const int64_t length = SortTileLength(count), tiles = SortTiles(count);
   Entry *from = space.entries, *to = from + count;
   const auto for_each_tile = [&](auto visit) {
     ParallelFor(pool, tiles, length * sizeof(Entry), [&](int64_t begin, int64_t end) {

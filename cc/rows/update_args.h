@@ -64,8 +64,8 @@ struct GradientPages {
 // The transpose of `PoolArgs`, into an optimizer: each row that a slot of a sound bag names takes
 // one step, by the sum of those bags' gradients times the slots' factors.
 struct StepArgs {
-  // Its table has the size of the whole matrix, no data and no stripes. It lists its entries at the
-  // start of `sort`.
+  // Its table has the size of the whole matrix, no data and no stripes. Its features are in the
+  // order of their tables, and its entries are the start of `sort`.
   PoolArgs pool;
   std::vector<const void*> gradients;  // Each feature's [bags, width].
   TrainedRows trained;

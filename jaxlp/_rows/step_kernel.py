@@ -45,6 +45,7 @@ def _custom_call(state: Arrays, step: Step) -> Arrays:
     rule = step.rule
     entries = sum(map(bag_kernels.entry_count, step.features))
     pages = sum(-(-math.prod(feature.shape) // _BAGS_PER_PAGE) for feature in step.features)
+    partials, width = kernels.slice_scratch(entries, state["tables"].shape[1])["partials"].shape
     buffers = {part: Buffer(x.shape, x.dtype) for part, x in state.items()}
     found = call(
         step_rows.target,
@@ -61,7 +62,8 @@ def _custom_call(state: Arrays, step: Step) -> Arrays:
             **kernels.sort_scratch(entries),
             "starts": Buffer((pages * _BAGS_PER_PAGE,), INT32),
             "scales": Buffer((pages * _BAGS_PER_PAGE, 2), F32),
-            **kernels.slice_scratch(entries, state["tables"].shape[1]),
+            # On a CPU, each table's entries begin a new slice.
+            "partials": Buffer((partials + 2 * len(step.features), width), F32),
             "pages": Buffer((pages, 2), INT32),
         },
         attributes={
