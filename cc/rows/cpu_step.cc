@@ -2,8 +2,7 @@
 // gradients into the optimizer.
 //
 // Each table does all three by itself. Its entries and gradients then stay in one core's cache, and
-// its sort takes only as many passes as its own rows need. Threads that run out of tables help with
-// those that are left.
+// its sort takes only as many passes as its own rows need.
 #include <algorithm>
 
 #include "cc/cpu/kernels.h"
@@ -133,9 +132,16 @@ void Run(Pool& pool, const StepArgs& args) {
   if (args.pool.entry_count == 0) return;
   std::vector<TableWork> tables = FindTables(args.pool.features);
   const std::vector<int32_t> counters = ShareScratch(args, tables);
+  // A table with much of the work gets all the threads, which would otherwise wait for it.
+  const auto is_small = [&](const TableWork& work) {
+    return work.count <= args.pool.entry_count / 8;
+  };
+  const auto large = std::partition(tables.begin(), tables.end(), is_small);
+  for (auto work = large; work != tables.end(); ++work) StepTable(pool, args, *work);
+
   const int64_t entry_bytes = int64_t{args.trained.width} * sizeof(float) + kCacheLine;
   const int64_t table_bytes = args.pool.entry_count / tables.size() * entry_bytes;
-  ParallelFor(pool, tables.size(), table_bytes, [&](int64_t begin, int64_t end) {
+  ParallelFor(pool, large - tables.begin(), table_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) StepTable(pool, args, tables[i]);
   });
 }

@@ -8,9 +8,26 @@
 
 namespace jaxlp::cuda {
 
+__device__ __forceinline__ void Prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+#endif
+}
+
 struct OptimizerSink {
   using M = Arithmetic;
   rows::TrainedRows trained;
+
+  // A row's gradients, its moment and its weights would otherwise wait for memory in turn.
+  __device__ void Expect(int32_t row, uint32_t column) const {
+    const rows::Optimizer& optimizer = trained.optimizer;
+    const int32_t stored = trained.StoredRow(row);
+    const int64_t index = int64_t{stored} * trained.width + column;
+    Prefetch(static_cast<const char*>(trained.table) + index * SizeOf(trained.dtype));
+    if (optimizer.first.data) Prefetch(optimizer.first.data + index);
+    if (optimizer.second.data)
+      Prefetch(optimizer.second.data + (optimizer.row_wise ? stored : index));
+  }
 
   template <int N>
   __device__ float Measure(int32_t, uint32_t, const Floats<N>& gradient) const {

@@ -1,6 +1,7 @@
 // Sums each run on CUDA into a sink that needs a row whole, as a row-wise optimizer does.
 //
 // A team of lanes takes each row. For its packs of N columns, the sink has:
+//   void Expect(row, column)          before they are summed, as a chance to prefetch,
 //   float Measure(row, column, sums)  which is added up over the row,
 //   float Begin(row, measure)         which one lane calls, once,
 //   void Write(row, column, sums, what Begin returned).
@@ -43,7 +44,7 @@ __device__ __forceinline__ Floats<N> SumOfRun(const Slices& slices, const Source
 // There is a team for each entry, and those that begin a run have work. A lane keeps the sums of
 // its first pack. In a row of more than a warp's packs, it makes the others twice.
 template <typename Source, typename Sink>
-static __global__ void __launch_bounds__(kThreads)
+static __global__ void __launch_bounds__(kThreads, 3)
     WriteWholeRows(Slices slices, Source source, Sink sink, int lanes_log2) {
   constexpr int N = Source::kColumns;
   const RowTeam team(lanes_log2);
@@ -58,6 +59,7 @@ static __global__ void __launch_bounds__(kThreads)
   float recent = 0;
 #pragma unroll 1
   for (uint32_t column = first; column < width; column += team.lanes * N) {
+    sink.Expect(row, column);
     const Floats<N> sums = SumOfRun(slices, source, entry, row, column);
     if (column == first) kept = sums;
     recent += sink.Measure(row, column, sums);

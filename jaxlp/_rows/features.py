@@ -79,7 +79,6 @@ def features_of(x: Mapping[str, Any], readings: Sequence[Reading]) -> list[Featu
     ]
 
 
-@dataclasses.dataclass
 class BatchAxes:
     """Names for the axes of a batch. Leading axes of equal place and size share a name.
 
@@ -92,13 +91,11 @@ class BatchAxes:
       new_sizes: of the axes that only bags have.
     """
 
-    operands: dict[str, Axes]
-    bags: list[Axes]
-    inner: Axes
-    new_sizes: dict[str, Size]
-
     def __init__(self, batch: Sequence[Feature]) -> None:
-        self.operands, self.bags, self.inner, self.new_sizes = {}, [], (), {}
+        self.operands: dict[str, Axes] = {}
+        self.bags: list[Axes] = []
+        self.inner: Axes = ()
+        self.new_sizes: dict[str, Size] = {}
         names: dict[tuple[int, Size], str] = {}
         for i, bags in enumerate(batch):
             places = enumerate(bags.ids.shape[:-1])

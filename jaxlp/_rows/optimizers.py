@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
     def correction(self, steps: Array) -> Array | float:
         """Undoes the bias of an average that started from 0."""
-        if self.decay in (0, 1):
+        if self.decay == 0 or self.decay == 1:
             return 1.0
         return -1 / jnp.expm1(steps * math.log(self.decay))
 

@@ -20,10 +20,13 @@ WIDE_LOADS = {
     "MergeSlices": 1,
     "DotRows": 2,
     "FindShrinks": 1,
+    "WriteWholeRows": 4,
 }
 NARROW = r"Li1E|F16ELi4E"
 OTHERS = (
     "MergeSplits",
+    "EnterPages",
+    "ExchangeSides",
     "CountDigits",
     "PlaceEntries",
     "SortBySamples",

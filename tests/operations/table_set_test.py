@@ -226,6 +226,17 @@ class MeshTest(TableSetTestCase):
         if not row_wise or len(spec) < 2:
             self.assertLess(max(t.size for t in hlo.transfers(compiled)), 1536 // 4)
 
+    @parameterized.parameters("auto", "explicit")
+    def test_gradient_of_a_lookup(self, kind):
+        tables = jaxlp.TableSet({"t": (9, 4)}, optimizer=optim.sgd(1), dtype=F32)
+        ids = self.integers((4, 3), 9)
+        gradient = jax.grad(lambda x, ids: tables.lookup({"tables": x}, {"t": ids})["t"].sum())
+        with jax.set_mesh(make_mesh(kind)):
+            state = tables.init(jax.random.key(0), P("x", "y"))
+            (found,) = jax.jit(gradient)(state["tables"], jax.device_put(ids, P("x"))).values()
+        exact = oracle.embedding_gradient(np.ones((4, 3, 4)), ids, 9)
+        self.assert_same(found, table_oracle.as_stored({"t": exact}))
+
     def test_each_device_has_a_share_of_each_table(self):
         arrays = {name: np.full(shape, shape[0], F32) for name, shape in SHAPES.items()}
         sharding = jax.NamedSharding(make_mesh("explicit"), P(("x", "y")))

@@ -22,6 +22,8 @@ FEATURES = {
     "padded": ("small", "mean"),
 }
 
+with_each_api = parameterized.named_parameters(("kernels", jaxlp), ("reference", jaxlp.reference))
+
 
 def step(tables, state, batch, gradients, key=None):
     return tables.lookup(state, batch), tables.update(state, batch, gradients, key)
@@ -59,7 +61,7 @@ class TableSetTestCase(support.TestCase):
         pooled = exact.lookup(batch)
         return {n: self.normal(x.shape, dtype, mean=1, scale=0.3) for n, x in pooled.items()}
 
-    def check_step(self, run, state, exact, batch, gradients):
+    def check_step(self, tables, run, state, exact, batch, gradients):
         """The oracle goes on from the rounded tables, so that each step is judged by itself."""
         pooled, state = run(state, batch, gradients)
         for name, expected in exact.lookup(batch).items():
@@ -71,16 +73,14 @@ class TableSetTestCase(support.TestCase):
             for moment in state.get(part, {}).values():
                 columns = slice(None) if moment.ndim == 2 else 0
                 self.assert_close(moment, table_oracle.as_stored(expected)[:, columns], dtype=F32)
-        exact.arrays = {n: oracle.f64(x) for n, x in run.tables.to_arrays(state).items()}
+        exact.arrays = {n: oracle.f64(x) for n, x in tables.to_arrays(state).items()}
         self.assertEqual(state["step"], exact.steps)
         return state
 
     def compiled(self, tables, *arguments, kernels=KERNELS):
         lowered = jax.jit(functools.partial(step, tables)).lower(*arguments)
         self.assertSameElements(support.kernels_in(lowered.as_text()), kernels)
-        run = functools.partial(lowered.compile())
-        run.tables = tables
-        return run
+        return lowered.compile()
 
 
 class StepTest(TableSetTestCase):
@@ -101,19 +101,20 @@ class StepTest(TableSetTestCase):
         gradients = [self.gradients(exact, batch, gradient_dtype) for batch in batches]
         run = self.compiled(tables, state, batches[0], gradients[0])
         for arguments in zip(batches, gradients, strict=True):
-            state = self.check_step(run, state, exact, *arguments)
+            state = self.check_step(tables, run, state, exact, *arguments)
 
-    def check_batch(self, batch, features=FEATURES, apis=(jaxlp,)):
+    def check_batch(self, batch, features=FEATURES, api=jaxlp):
         """Adam with decay moves any row that it visits, even with no gradient."""
-        for api in apis:
-            options = {"learning_rate": 0.1, "weight_decay": 0.5, "row_wise": True}
-            tables, state, exact = self.problem(8, F32, "adam", api, features, **options)
-            gradients = self.gradients(exact, batch)
-            kernels = KERNELS if api is jaxlp else []
-            run = self.compiled(tables, state, batch, gradients, kernels=kernels)
-            self.check_step(run, state, exact, batch, gradients)
+        options = {"learning_rate": 0.1, "weight_decay": 0.5, "row_wise": True}
+        tables, state, exact = self.problem(8, F32, "adam", api, features, **options)
+        gradients = self.gradients(exact, batch)
+        run = self.compiled(
+            tables, state, batch, gradients, kernels=KERNELS if api is jaxlp else []
+        )
+        self.check_step(tables, run, state, exact, batch, gradients)
 
-    def test_empty_and_all_padding_features(self):
+    @with_each_api
+    def test_empty_and_all_padding_features(self, api):
         none = np.zeros(0, np.int32)
         batch = {
             "plain": np.zeros((0, 3), np.int32),
@@ -122,9 +123,10 @@ class StepTest(TableSetTestCase):
             "lists": Bags([1, 2], [1]),
             "padded": np.full((3, 2), -1),
         }
-        self.check_batch(batch, apis=(jaxlp, jaxlp.reference))
+        self.check_batch(batch, api=api)
 
-    def test_bad_ids_and_offsets_and_zero_weights(self):
+    @with_each_api
+    def test_bad_ids_and_offsets_and_zero_weights(self, api):
         """The tables lie end to end, so an id past one table's end would land in the next."""
         batch = {
             "plain": np.int32([[1700, 1], [2, -2], [3, 2**31 - 1], [4, -(2**31)], [5, 1699]]),
@@ -135,7 +137,7 @@ class StepTest(TableSetTestCase):
             "lists": Bags(np.int32([[30, 31], [32, 33]]), np.int32([[0, 3], [0, 1]])),
             "padded": Bags(np.int32([[5, 6], [6, 9]]), None, F32.type([[1, -1], [1, 3]])),
         }
-        self.check_batch(batch, apis=(jaxlp, jaxlp.reference))
+        self.check_batch(batch, api=api)
 
     def test_one_hot_id_over_many_slices(self):
         offsets = np.int32([0, 1, 9000])
@@ -146,6 +148,18 @@ class StepTest(TableSetTestCase):
         features = {f"f{i}": ("large", ("sum", "mean")[i % 2]) for i in range(70)}
         batch = {name: self.integers((i % 3, 2), 1700) for i, name in enumerate(features)}
         self.check_batch(batch, features)
+
+    def test_many_tables_at_once(self):
+        """Each has a small share of the ids, so threads take whole tables. Their runs are long."""
+        arrays = {f"t{i}": self.normal((3 + 600 * (i % 2), 8), mean=1) for i in range(10)}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        tables = jaxlp.TableSet(shapes, optimizer=jaxlp.optim.adagrad(0.1), dtype=F32)
+        exact = table_oracle.Tables(arrays, tables.features, "adagrad", 0.1)
+        batch = {name: self.integers((200, 9), rows) for name, (rows, _) in shapes.items()}
+        arguments = tables.from_arrays(arrays), batch, self.gradients(exact, batch)
+        self.check_step(
+            tables, self.compiled(tables, *arguments), arguments[0], exact, *arguments[1:]
+        )
 
     @parameterized.parameters((BF16, 24), (F16, 13))
     def test_key_decides_the_bits(self, dtype, width):
