@@ -81,7 +81,12 @@ def _custom_call(state: Arrays, step: Step) -> Arrays:
 
 
 def _stand_in(state: Arrays, step: Step) -> Arrays:
-    """Like the kernel, it touches only the rows that are named."""
+    rows, moved = stepped_rows(state, step)
+    return {part: plain.set_rows(x, rows, moved[part]) for part, x in state.items()}
+
+
+def stepped_rows(state: Arrays, step: Step) -> tuple[Array, Arrays]:
+    """The distinct rows that are named, then filler, and each part's new values there."""
     table = state["tables"]
     wide = sum_dtype(table.dtype, step.gradients[0].dtype)
     rows, features = _named_rows(step, table.shape[0])
@@ -91,10 +96,10 @@ def _stand_in(state: Arrays, step: Step) -> Arrays:
 
     _, pull = jax.vjp(pool, jnp.zeros((rows.size, table.shape[1]), wide))
     (gradient,) = pull([x.astype(wide) for x in step.gradients])
-    taken = {part: x.at[rows].get(mode="clip") for part, x in state.items()}
+    taken = {part: x[jnp.minimum(rows, len(x) - 1)] for part, x in state.items()}
     moved = step.rule.stepped(taken, gradient, step.factors)
     moved["tables"] = rounded(moved["tables"], table.dtype, step.seeds, rows[:, None])
-    return {part: plain.set_rows(x, rows, moved[part].astype(x.dtype)) for part, x in state.items()}
+    return rows, {part: moved[part].astype(x.dtype) for part, x in state.items()}
 
 
 def _named_rows(step: Step, count: int) -> tuple[Array, list[Feature]]:

@@ -24,6 +24,7 @@ from jaxlp._rows.features import (
 )
 from jaxlp._rows.optimizers import Rule
 from jaxlp._rows.step_kernel import PARTS, Step
+from jaxlp._rows.writes import SetRows
 
 
 def step_rows(
@@ -74,13 +75,17 @@ class StepRows(ShardedOperation):
         return step_kernel.step_rows(shard, pick(x, PARTS), step)
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        def in_plain_jax(moving: Arrays) -> Arrays:
+        def in_steps(moving: Arrays) -> Arrays:
             whole = jax.tree.map(resharded, x | moving)
             step = self._step(whole, x["tables"].shape[0])
-            return step_kernel.step_rows.stand_in(pick(whole, PARTS), step)
+            rows, moved = step_kernel.stepped_rows(pick(whole, PARTS), step)
+            return {
+                part: SetRows()(table=whole[part], ids=rows, values=values)["table"]
+                for part, values in moved.items()
+            }
 
         y = self(**x)
-        _, dy = jax.jvp(in_plain_jax, (pick(x, dx),), (dx,))
+        _, dy = jax.jvp(in_steps, (pick(x, dx),), (dx,))
         return y, {part: resharded(dy[part], spec_of(y[part])) for part in y}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:

@@ -129,7 +129,8 @@ def _set(table: Array, rows: Array, values: Array, seeds: Array | None) -> Array
     order = positions(rows.shape, 0)
     last = jnp.zeros(rows.size + 1, INT32).at[places].max(order)[places]
     rows = jnp.where(order == last, rows, PADDING)
-    if not arguments.are_floats(table.dtype):
+    if jnp.issubdtype(table.dtype, jnp.inexact) and not arguments.are_floats(table.dtype):
+        # JAX's own rules give the derivatives of 8-bit floats and of complex numbers.
         return plain.set_rows(table, rows, values)
     return SetRows()(table=table, ids=rows, values=values)["table"]
 
@@ -192,6 +193,8 @@ class SetRows(ShardedOperation):
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         rows = shard.split("rows")
         ids = own_ids(rows, x["ids"], None) if rows.axes else x["ids"]
+        if not arguments.are_floats(x["table"].dtype):
+            return {"table": plain.set_rows(x["table"], ids, x["values"])}
         return {"table": kernels.set_rows(shard, x["table"], ids, x["values"])}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:

@@ -128,49 +128,42 @@ def _draw_lookup(case):
     return {"table": case.normal((4, 3)), "ids": case.integers(7, 5) - 1}
 
 
-def _table_set(updates):
-    """Two features on one table. The result is their lookup, or the table after a step."""
-    features = {"fixed": ("t", "mean"), "ragged": ("t", "mean")}
-    options = {"learning_rate": 0.5, "eps": 1.0, "row_wise": True, "weight_decay": 0.5}
+FEATURES = {"fixed": ("t", "sum"), "ragged": ("t", "sum")}
+ADAGRAD = {"learning_rate": 0.5, "eps": 1.0, "row_wise": True, "weight_decay": 0.5}
 
-    def batch(ids, weights=None):
-        return {"fixed": ids, "ragged": jaxlp.Bags(ids[0], np.int32([1, 3]), weights)}
 
-    def run(lookup, update, ids, weights=None, gradients=None):
-        if updates:
-            return update(batch(ids), {"fixed": gradients, "ragged": gradients[:1]})
-        pooled = lookup(batch(ids, weights))
-        return pooled["fixed"] + pooled["ragged"]
+def _table_set(api, table):
+    optimizer = jaxlp.optim.adagrad(**ADAGRAD)
+    tables = api.TableSet({"t": (3, 2)}, FEATURES, optimizer=optimizer, dtype=table.dtype)
+    return tables, tables.from_arrays({"t": table})
 
-    def function(api, table, **x):
-        optimizer = jaxlp.optim.adam(**options)
-        tables = api.TableSet({"t": (3, 2)}, features, optimizer=optimizer, dtype=table.dtype)
-        state = tables.from_arrays({"t": table})
 
-        def update(*arguments):
-            return tables.to_arrays(tables.update(state, *arguments))["t"]
+def _two_features(lookup, ids, offsets, weights):
+    pooled = lookup({"fixed": ids, "ragged": jaxlp.Bags(ids, offsets, weights)})
+    return pooled["fixed"] + pooled["ragged"].sum(1)
 
-        return run(functools.partial(tables.lookup, state), update, **x)
 
-    def exact(table, **x):
-        tables = table_oracle.Tables({"t": table}, features, "adam", **options)
-        return run(tables.lookup, lambda *arguments: tables.update(*arguments)["t"], **x)
+def _set_lookup(api, table, **x):
+    tables, state = _table_set(api, table)
+    return _two_features(functools.partial(tables.lookup, state), **x)
 
-    def draw(case):
-        x = {"table": case.normal((3, 2)), "ids": case.integers((2, 3), 4) - 1}
-        return x | (
-            {"gradients": _positive(case, (2, 2))} if updates else {"weights": _positive(case, 3)}
-        )
 
-    return Operation(
-        function,
-        exact,
-        draw,
-        ("table", "gradients" if updates else "weights"),
-        {"step_rows" if updates else "pool_rows"},
-        {"table": "3, 2", "ids": "b, n", "weights": "n", "gradients": "b, 2"},
-        None if updates else "weights of a mean",
-    )
+def _exact_set_lookup(table, **x):
+    return _two_features(table_oracle.Tables({"t": table}, FEATURES).lookup, **x)
+
+
+def _set_update(api, table, ids, gradients):
+    tables, state = _table_set(api, table)
+    return tables.to_arrays(tables.update(state, {"fixed": ids}, {"fixed": gradients}))["t"]
+
+
+def _exact_set_update(table, ids, gradients):
+    tables = table_oracle.Tables({"t": table}, FEATURES, "adagrad", **ADAGRAD)
+    return tables.update({"fixed": ids}, {"fixed": gradients})["t"]
+
+
+def _draw_set(case):
+    return {"table": case.normal((3, 2)), "ids": case.integers((2, 3), 4) - 1}
 
 
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
@@ -227,8 +220,26 @@ OPERATIONS = {
         set(),  # Only the CPU has a kernel for it.
         {"table": "v, d", "rows": "n", "values": "n, d"},
     ),
-    "table_set_lookup": _table_set(updates=False),
-    "table_set_update": _table_set(updates=True),
+    "table_set_lookup": Operation(
+        _set_lookup,
+        _exact_set_lookup,
+        lambda case: {
+            **_draw_set(case),
+            "offsets": case.integers((2, 2), 2) + np.int32([0, 2]),
+            "weights": _positive(case, (2, 3)),
+        },
+        ("table", "weights"),
+        {"pool_rows"},
+        {"table": "3, 2", "ids": "b, n", "offsets": "b, k + 1", "weights": "b, n"},
+    ),
+    "table_set_update": Operation(
+        _set_update,
+        _exact_set_update,
+        lambda case: {**_draw_set(case), "gradients": _positive(case, (2, 2))},
+        ("table", "gradients"),
+        {"step_rows"},
+        {"table": "3, 2", "ids": "b, n", "gradients": "b, 2"},
+    ),
 }
 
 

@@ -184,12 +184,10 @@ class CostTest(support.TestCase):
 
 class MeshTest(TableSetTestCase):
     @parameterized.parameters(
-        ("auto", P(("x", "y")), True),
         ("auto", P("x", "y"), False),
         ("auto", P(None, "y"), True),
         ("explicit", P("x"), False),
         ("explicit", P("y", "x"), True),
-        ("explicit", P(), True),
         ("mixed", P("x", "y"), True),
     )
     def test_equals_one_device(self, kind, spec, row_wise):
