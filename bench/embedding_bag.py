@@ -26,7 +26,7 @@ def _forward(table: torch.Tensor, ids: torch.Tensor) -> Workload:
 
 
 def _max(table: torch.Tensor, ids: torch.Tensor) -> Workload:
-    in_jax = {
+    in_jax: dict[str, Function] = {
         "jaxlp": functools.partial(jaxlp.embedding_bag, mode="max"),
         "JAX": lambda t, i: t[i].max(-2),
     }

@@ -91,7 +91,7 @@ struct MaxSink {
     Pack<float, N> places;
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      places.words[i] = total.ranks[i] < first_rank ? -1 : total.ranks[i] - first_rank;
+      places.words[i] = total.ranks[i] < first_rank ? ~0u : total.ranks[i] - first_rank;
     places.Store(reinterpret_cast<float*>(picks + index));
   }
 };
