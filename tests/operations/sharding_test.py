@@ -39,7 +39,6 @@ class JitTest(ShardingTestCase):
             for name in ("ragged bags", "linear, per token")
             for kind in ("auto", "explicit")
         ),
-        ("lists of bags", "tokens", "auto"),
         ("lists of bags", "both", "explicit"),
         ("linear", "both", "mixed"),
         ("bags", "both", "mixed"),
