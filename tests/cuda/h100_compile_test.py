@@ -16,7 +16,7 @@ import jaxlp
 from jaxlp._core import backends, partitioning
 from jaxlp._loss import on_rows
 from tests import FEW_CLASSES, hlo, support
-from tests.operations import catalog, costs_test
+from tests.operations import costs_test, jobs
 from tests.support import BF16, F32
 
 TOKENS, CLASSES, DEPTH = 8192, 128256, 4096
@@ -113,7 +113,7 @@ class H100CompileTest(support.TestCase):
     )
     def test_functions_of_logits(self, name, kernels):
         for depth, scratch in ((None, 2**25), (256, 3 * 2**30)):
-            job = catalog.logits_job(name, TOKENS, CLASSES, depth)
+            job = jobs.logits_job(name, TOKENS, CLASSES, depth)
 
             def step(*arrays, job=job):
                 x = dict(zip(job.types, arrays, strict=True))

@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
-from tests.operations.catalog import JOBS, linear_job, logits_job
+from tests.operations.jobs import JOBS, linear_job, logits_job
 from tests.support import BF16, F16, F32
 
 MIB = 2**20
