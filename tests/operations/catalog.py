@@ -28,6 +28,7 @@ class Operation:
       kernels: the custom calls of its value.
       shapes: of the arguments, with symbolic sizes.
       allowance: for gradients, from tests/allowances.py.
+      takes_turns: it shares its rules with several others, and is slow to compile.
     """
 
     function: Callable
@@ -37,6 +38,7 @@ class Operation:
     kernels: set
     shapes: dict
     allowance: str | None = None
+    takes_turns: bool = False
 
 
 def _positive(case, shape):
@@ -162,6 +164,7 @@ def _of_logits(function, kernels, *names, constant=()):
         kernels | (support.product_kernels() if "head" in names else set()),
         {name: symbolic for name, (_, symbolic) in _LOGITS_SHAPES.items()},
         "f32 gradient that changes sign",
+        takes_turns=True,
     )
 
 
@@ -328,9 +331,16 @@ OPERATIONS = {
 }
 
 
-def for_each_operation(*cases):
-    """Parameterizes a test over `(operation, case)`, or over the operations alone."""
+def for_each_operation(*cases, turns=None):
+    """Parameterizes a test over `(operation, case)`, or over the operations alone.
+
+    Operations that take turns get only that many of the cases each, and all of them between them.
+    """
     if not cases:
         return parameterized.named_parameters(*OPERATIONS.items())
-    pairs = itertools.product(OPERATIONS.items(), cases)
-    return parameterized.named_parameters(*((f"{n}_{c}", op, c) for (n, op), c in pairs))
+    wheel = itertools.cycle(cases)
+    return parameterized.named_parameters(
+        (f"{name}_{case}", operation, case)
+        for name, operation in OPERATIONS.items()
+        for case in (itertools.islice(wheel, turns) if turns and operation.takes_turns else cases)
+    )

@@ -109,7 +109,7 @@ class DifferentiationTest(support.TestCase):
         exact = [problem.hessian_product(e) for e in np.eye(len(point))]
         self.assert_close(hessian.ravel(), np.ravel(exact), allowance="f32 higher derivative")
 
-    @for_each_operation("ffr", "rrf", "rfr")
+    @for_each_operation("ffr", "rrf", "rfr", turns=1)
     def test_third_order(self, operation, modes):
         problem, point, _ = self.problem(operation)
         first, second, third = map(MODES.get, modes)
@@ -121,7 +121,7 @@ class DifferentiationTest(support.TestCase):
         found = self.run_on_kernels(operation, third(curvature), point)
         self.assert_close(found, problem.third_along(direction), allowance="f32 higher derivative")
 
-    @for_each_operation(*WRAPPERS)
+    @for_each_operation(*WRAPPERS, turns=3)
     def test_control_flow(self, operation, name):
         problem, point, gradient = self.problem(operation)
         wrapped, tangent = WRAPPERS[name](problem), self.uphill(gradient)
