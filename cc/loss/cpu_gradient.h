@@ -62,6 +62,9 @@ struct PullLoop {
     if ((pulled & ~loss::Only(loss::kWeight)) == kSmoothed)
       return {PullVectors<kSmoothed, T, Out, Shape>};
     if constexpr (Shape::kIsIdentity) {
+      constexpr SumSet kSoft = loss::kPlainSums | loss::kTargetSums;
+      if (HasTargets(pulled) && (pulled & ~kSoft) == 0)
+        return {PullVectors<kSoft, T, Out, Shape>, /*reads_targets=*/true};
       if (pulled == loss::kTopSums) return {PullVectors<loss::kTopSums, T, Out, Shape>};
     }
     return {PullVectors<loss::kAllSums, T, Out, Shape>, /*reads_targets=*/true};

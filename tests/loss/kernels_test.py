@@ -112,6 +112,8 @@ class SoftmaxTest(support.TestCase):
         cotangents["rest"] *= 4
         self.assert_close(softmax.gradient(cotangents, dtype), softmax.exact_gradient(cotangents))
         if softmax.targets is not None:
+            some = {name: cotangents[name] for name in ("rest", "target_gap")}  # Others are absent.
+            self.assert_close(softmax.gradient(some, dtype), softmax.exact_gradient(some))
             found = softmax.gradient(cotangents, softmax.targets.dtype, of_targets=True)
             self.assert_close(found, softmax.exact_gradient(cotangents, of_targets=True))
             return
