@@ -9,6 +9,9 @@
 #include "cc/cpu/scalar.h"
 #include "cc/loss/shaper.h"
 
+// One copy, with no calls inside it. Short rows would feel each closure that is passed in memory.
+#define JAXLP_CONVERSION __attribute__((noinline, flatten, unused))
+
 namespace jaxlp::cpu {
 namespace {
 
@@ -116,7 +119,7 @@ JAXLP_INLINE void ReadVectors(const T* from, int length, Body body) {
 }
 
 // Fills the last vector with zeros. A null stream is all zeros.
-[[maybe_unused]] void Widen(Stream from, int length, Floats& to) {
+JAXLP_CONVERSION void Widen(Stream from, int length, Floats& to) {
   if (!from.data) return void(memset(to.at, 0, RoundUp(length, kLanes) * sizeof(float)));
   WithType(from.dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
     ReadVectors(from.As<decltype(type)>(), length,
@@ -142,7 +145,7 @@ JAXLP_INLINE float ShapeInto(const T* logits, int length, Shape shape, Floats& u
 }
 
 // The same for any logits. If the rows are shaped and `slopes` is not null, it gets du / dx.
-[[maybe_unused]] float Shape(const Rows& rows, Stream logits, int length, Floats& u,
+JAXLP_CONVERSION float Shape(const Rows& rows, Stream logits, int length, Floats& u,
                              Floats* slopes) {
   return WithType(logits.dtype, [&](auto type) JAXLP_INLINE_LAMBDA {
     const auto* stored = logits.As<decltype(type)>();
@@ -197,7 +200,7 @@ JAXLP_INLINE void WriteBlock(DType dtype, void* to, int length, ValueAt value_at
   });
 }
 
-[[maybe_unused]] void Narrow(const Floats& from, int length, DType dtype, void* to) {
+JAXLP_CONVERSION void Narrow(const Floats& from, int length, DType dtype, void* to) {
   WriteBlock(dtype, to, length, [&](int64_t i) JAXLP_INLINE_LAMBDA { return Load(from.at + i); });
 }
 
