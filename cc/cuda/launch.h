@@ -8,15 +8,6 @@ namespace jaxlp::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
-__device__ inline uint4* DynamicShared() {
-#ifdef __CUDACC__
-  extern __shared__ uint4 dynamic_shared[];
-  return dynamic_shared;
-#else
-  return static_cast<uint4*>(emulator::DynamicShared());
-#endif
-}
-
 // Queues work on a stream. After a failure it queues nothing more and keeps that error.
 class Queue {
  public:

@@ -6,6 +6,15 @@
 
 namespace jaxlp::cuda {
 
+__device__ inline uint4* DynamicShared() {
+#ifdef __CUDACC__
+  extern __shared__ uint4 dynamic_shared[];
+  return dynamic_shared;
+#else
+  return static_cast<uint4*>(emulator::DynamicShared());
+#endif
+}
+
 struct Team {
   uint32_t rank, size;
 };
