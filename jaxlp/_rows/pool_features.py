@@ -87,7 +87,7 @@ class PoolFeatures(ShardedOperation):
         x = constants | moving
         table = x["table"]
         features = [in_matrix(f, table.shape[-2]) for f in features_of(x, self.readings)]
-        pooled = {}
+        pooled: Arrays = {}
         for mode in sorted({feature.mode for feature in features}):
             chosen = {i: feature for i, feature in enumerate(features) if feature.mode == mode}
             found = _pool_as_one_list(table, list(chosen.values()), self.dtype)
