@@ -6,6 +6,9 @@ ALLOWANCES = {
     # The gradient of an entropy or a divergence is a probability times a difference, which passes
     # through 0 somewhere in each row. There a probable class has the error of its two terms.
     "f32 gradient that changes sign": 512,
+    # The same for the functions of logits. Most second derivatives of a divergence are products of
+    # two small probabilities, so the median element is a thousandth of the terms that cancel.
+    "f32 higher derivative of a softmax's functions": 4096,
     # In the head's gradient the labels' terms are hundreds of times the median element, and in a
     # Hessian product they cancel down to it.
     "f32 head of many classes": 4096,

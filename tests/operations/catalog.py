@@ -28,6 +28,7 @@ class Operation:
       kernels: the custom calls of its value.
       shapes: of the arguments, with symbolic sizes.
       allowance: for gradients, from tests/allowances.py.
+      higher_allowance: the same for higher derivatives.
       takes_turns: it shares its rules with several others, and is slow to compile.
     """
 
@@ -38,6 +39,7 @@ class Operation:
     kernels: set
     shapes: dict
     allowance: str | None = None
+    higher_allowance: str = "f32 higher derivative"
     takes_turns: bool = False
 
 
@@ -164,6 +166,7 @@ def _of_logits(function, kernels, *names, constant=()):
         kernels | (support.product_kernels() if "head" in names else set()),
         {name: symbolic for name, (_, symbolic) in _LOGITS_SHAPES.items()},
         "f32 gradient that changes sign",
+        "f32 higher derivative of a softmax's functions",
         takes_turns=True,
     )
 

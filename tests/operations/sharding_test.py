@@ -51,7 +51,8 @@ class JitTest(ShardingTestCase):
         if split != "fsdp":
             gathered = [t.size for t in transfers if t.kind == "all-gather"]
             self.assertLessEqual(max(gathered, default=0), max(CLASSES, TOKENS * DEPTH))
-        self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 3 * 5)
+        # With `return_aux` there are five sums for each of a chunk's five tokens.
+        self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 5 * 5)
 
     @parameterized.parameters(
         *((name, "both") for name in PROBLEMS),

@@ -107,7 +107,7 @@ class DifferentiationTest(support.TestCase):
         outer, inner = map(MODES.get, modes)
         hessian = self.run_on_kernels(operation, outer(inner(problem)), point)
         exact = [problem.hessian_product(e) for e in np.eye(len(point))]
-        self.assert_close(hessian.ravel(), np.ravel(exact), allowance="f32 higher derivative")
+        self.assert_close(hessian.ravel(), np.ravel(exact), allowance=operation.higher_allowance)
 
     @for_each_operation("ffr", "rrf", "rfr", turns=1)
     def test_third_order(self, operation, modes):
@@ -119,7 +119,9 @@ class DifferentiationTest(support.TestCase):
             return second(first(lambda t: problem(point + t * direction)))(0.0)
 
         found = self.run_on_kernels(operation, third(curvature), point)
-        self.assert_close(found, problem.third_along(direction), allowance="f32 higher derivative")
+        self.assert_close(
+            found, problem.third_along(direction), allowance=operation.higher_allowance
+        )
 
     @for_each_operation(*WRAPPERS, turns=3)
     def test_control_flow(self, operation, name):
