@@ -1,7 +1,6 @@
 // Which columns of which row a thread works on, and how a team's results come together.
 #pragma once
 
-#include "cc/base/long_sum.h"
 #include "cc/cuda/arithmetic.h"
 #include "cc/cuda/team.h"
 #include "cc/loss/cuda_tuning.h"
@@ -100,12 +99,12 @@ __device__ __forceinline__ void AddRounds(Total& total, int rounds, Add add) {
   int round = 0;
 #pragma unroll 1
   while (true) {
-    const int end = Min(round + kLongestChain, rounds);
+    const int end = Min(round + kRoundsInChain, rounds);
 #pragma unroll 1
     for (; round < end; ++round) add(round);
-    if (rounds <= kLongestChain) return;
+    if (rounds <= kRoundsInChain) return;
     Total* earlier = reinterpret_cast<Total*>(DynamicShared()) + threadIdx.x;
-    if (round > kLongestChain) total.Merge(*earlier);
+    if (round > kRoundsInChain) total.Merge(*earlier);
     if (round == rounds) return;
     *earlier = total;
     total = total.Emptied();

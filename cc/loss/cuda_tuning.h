@@ -16,8 +16,10 @@
 namespace jaxlp::loss {
 
 struct TuningLine {
+  using Member = int Tuning::*;
+
   std::string_view name;
-  int Tuning::* value;
+  Member value;
   int lowest, highest;
 };
 

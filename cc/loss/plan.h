@@ -31,6 +31,9 @@ struct Tuning {
 // What a thread loads at once.
 inline constexpr int kRoundBytes = cuda::kLoadsInFlight * cuda::kPackBytes;
 
+// A round may add each of its packs to the total by itself. See base/long_sum.h.
+inline constexpr int kRoundsInChain = kLongestChain / cuda::kLoadsInFlight;
+
 // Each row gets a team of `splits << lanes_log2` threads: part of a block, a block, or several.
 struct RowPlan {
   int lanes_log2;  // Threads of one block that work on a row.
@@ -89,7 +92,7 @@ struct Totals {
 
 // A thread with many rounds parks its total after each chain of them.
 constexpr RowPlan WithParking(RowPlan plan, Extent extent, Totals totals) {
-  if (extent.Rounds(plan.TeamSize()) > kLongestChain)
+  if (extent.Rounds(plan.TeamSize()) > kRoundsInChain)
     plan.shared_bytes = plan.threads * totals.bytes;
   return plan;
 }

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <vector>
 
-#include "cc/base/long_sum.h"
 #include "cc/cuda/launch.h"
 #include "cc/loss/cuda_tuning.h"
 #include "cc/rows/cuda_fill.h"
@@ -42,7 +41,7 @@ void CheckTeams(const loss::RowPlan& plan, loss::Extent extent) {
 void CheckReduction(const loss::RowPlan& plan, loss::Extent extent, loss::Totals totals) {
   CheckTeams(plan, extent);
   CHECK(plan.splits == 1 || plan.blocks <= totals.capacity);
-  const bool parks = extent.row_bytes > plan.TeamSize() * extent.round_bytes * kLongestChain;
+  const bool parks = extent.row_bytes > plan.TeamSize() * extent.round_bytes * loss::kRoundsInChain;
   CHECK(!parks || plan.held_rounds == 0);
   const int bytes_per_thread = parks ? totals.bytes : plan.held_rounds * loss::kRoundBytes;
   CHECK(plan.shared_bytes == plan.threads * bytes_per_thread);

@@ -41,7 +41,10 @@ class EmulatorTest(support.TestCase):
 
     @parameterized.parameters(
         # With such small teams, short rows have the held, reread and parked rounds of long ones.
-        ("busy_blocks=1,fewest_fused_rows=0,fused_threads=32,packs_per_thread=1024", "long or top"),
+        (
+            "busy_blocks=1,fewest_fused_rows=0,fused_threads=32,packs_per_thread=1024",
+            "long or blocks",
+        ),
         ("busy_blocks=1,fewest_fused_rows=0,held_rounds=2", "gradients and not targets"),
     )
     def test_other_launch_plans(self, plan, selection):
