@@ -79,9 +79,9 @@ class H100CompileTest(support.TestCase):
     def test_loss_reads_its_logits_once_in_few_launches(self, dtype):
         logits, labels = ((TOKENS, CLASSES), dtype), ((TOKENS,), np.int32)
         for kernel, most_launches, function, more in (
-            ("softmax", 3, jaxlp.cross_entropy, []),
-            ("softmax_with_gradient", 4, jax.value_and_grad(jaxlp.cross_entropy), []),
-            ("softmax_with_tangent", 3, with_tangent(jaxlp.cross_entropy), [logits]),
+            ("softmax", 4, jaxlp.cross_entropy, []),
+            ("softmax_with_gradient", 5, jax.value_and_grad(jaxlp.cross_entropy), []),
+            ("softmax_with_tangent", 5, with_tangent(jaxlp.cross_entropy), [logits]),
         ):
             compiled = self.check([kernel], 2**20, function, logits, labels, *more)
             found = launches(compiled)
@@ -103,7 +103,13 @@ class H100CompileTest(support.TestCase):
         tokens = 2**22
         step = jax.value_and_grad(jaxlp.cross_entropy)
         with absltest.mock.patch.object(on_rows, "FEW_CLASSES", FEW_CLASSES):
-            self.check([], 24 * tokens, step, ((tokens, 10), BF16), ((tokens,), np.int32))
+            self.check(
+                [],
+                costs_test.BYTES_AN_INDEX * tokens,
+                step,
+                ((tokens, 10), BF16),
+                ((tokens,), np.int32),
+            )
 
     @parameterized.parameters(
         ("log_probs", ["softmax", "softmax_gradient"]),

@@ -140,7 +140,8 @@ def _divergence(api, x):
 
 def _top_k(api, x):
     logits, exact = _side(x)
-    values, _ = api.top_k(logits, 2) if api else oracle.top_k(exact(), 2)
+    options = {"k": 2, "temperature": x.get("temperature", 1.0)}
+    values, _ = api.top_k(logits, **options) if api else oracle.top_k(exact(), **options)
     return -values
 
 
@@ -270,7 +271,7 @@ OPERATIONS = {
     "head_divergence": _of_logits(
         _divergence, {"divergence"}, *_HEAD, "other_hidden", "other_head"
     ),
-    "top_k": _of_logits(_top_k, {"top_k"}, "logits"),
+    "top_k": _of_logits(_top_k, {"top_k"}, "logits", "temperature"),
     "head_top_k": _of_logits(_top_k, {"top_k"}, *_HEAD),
     "embedding": Operation(
         lambda api, **x: api.embedding(**x, **LOOKUP),
