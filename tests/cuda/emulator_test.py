@@ -17,7 +17,7 @@ INDEXING = (
 
 
 class EmulatorTest(support.TestCase):
-    def run_kernel_tests(self, build, selection, **environment):
+    def run_kernel_tests(self, build, selection, paths=support.KERNEL_TESTS, **environment):
         (module,) = (BUILD / build).glob("_cpu*.so")
         environment |= {"JAXLP_TEST_EMULATOR": module, "JAX_PLATFORMS": "cpu"}
         program = "import tests, jaxlp; print(jaxlp._core.backends.cpu.variant)"
@@ -29,15 +29,20 @@ class EmulatorTest(support.TestCase):
             "-m",
             "pytest",
             "-xs",
-            *support.KERNEL_TESTS,
-            "tests/operations/transformations_test.py::BatchingTest",
+            *paths,
             "-k",
             selection,
             **environment,
         )
 
-    def test_operations_and_transformations(self):
-        self.run_kernel_tests("emulator", "not reference and not (Batching and linear)")
+    @parameterized.parameters(*support.KERNEL_TESTS)
+    def test_kernels(self, path):
+        self.run_kernel_tests("emulator", "not reference", [path])
+
+    def test_batching(self):
+        """A head's loop hands the kernels the same arrays with `vmap` as without."""
+        paths = ["tests/operations/transformations_test.py::BatchingTest"]
+        self.run_kernel_tests("emulator", "not linear and not head", paths)
 
     @parameterized.parameters(
         # With such small teams, short rows have the held, reread and parked rounds of long ones.
@@ -61,7 +66,7 @@ class EmulatorTest(support.TestCase):
             "ASAN_OPTIONS": "detect_leaks=0",
             "JAXLP_EMULATOR_SEED": 2,
         }
-        self.run_kernel_tests("sanitized_emulator", f"({INDEXING}) and not Batching", **environment)
+        self.run_kernel_tests("sanitized_emulator", INDEXING, **environment)
 
     @parameterized.parameters(
         ("barrier", "wrong result"),

@@ -109,7 +109,8 @@ class LogProbsTest(support.TestCase):
 
     @parameterized.parameters((BF16, 30), (F16, 30), (F32, 4))
     def test_from_a_head(self, dtype, tokens):
-        hidden, head = self.normal((tokens, 16), dtype), self.normal((203, 16), dtype, scale=0.5)
+        # Each element of the head's gradient is then one term, and no sum of terms that cancel.
+        hidden, head = (2 * np.eye(tokens)).astype(dtype), self.normal((203, tokens), dtype)
         ids, mask = self.integers((tokens, 3), 200), np.arange(tokens) % 3
         temperature = 1 + self.rng.random(tokens, F32)
         logits = oracle.f64(hidden) @ oracle.f64(head).T
@@ -130,7 +131,7 @@ class LogProbsTest(support.TestCase):
         self.assert_close(found.values, exact.values)
         self.assert_close(found.entropy, exact.entropy)
         self.assert_close(d_temperature, exact.softmax.of_temperature(dz))
-        self.assert_product(d_head.ravel(), expected.ravel(), dtype)
+        self.assert_close(d_head.T, expected.T, dtype=dtype, allowance=self.cancels(head))
 
 
 class TopKTest(support.TestCase):

@@ -36,6 +36,7 @@ def post_training(api, x, y):
 def bags(api, x, y):
     pooled = api.embedding_bag(x, **BAGS, mode="sqrtn", weights=1 + y[0, :5] ** 2)
     pooled += api.embedding_bag(y, **BAGS, mode="max") + api.embedding(y, [2, 0, 1], max_norm=2.0)
+    pooled += api.embedding_bag(jax.lax.stop_gradient(x), **BAGS, max_norm=2.0)
     return (pooled**2).sum()
 
 
