@@ -17,7 +17,7 @@ test-cuda: build/has-test build/has-cuda-test
 
 # The AVX-512 kernels with their instructions emulated. Needs any x86-64 CPU, and no nvcc.
 test-avx512: build/has-avx512-test
-	JAXLP_CUDA=off PATH="$(BIN):$$PATH" cmake -S . -B build/avx512 -G Ninja -DJAXLP_EMULATE_AVX512=ON -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
+	JAXLP_CUDA=off PATH="$(BIN):$$PATH" cmake -S . -B build/avx512 -G Ninja -DJAXLP_EMULATE_AVX512=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/cmake --build build/avx512
 	JAX_PLATFORMS=cpu JAXLP_TEST_EMULATOR=$(CURDIR)/build/avx512/_cpu.so $(PYTEST) tests/avx512 $(ARGS)
 

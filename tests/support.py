@@ -91,14 +91,20 @@ class TestCase(parameterized.TestCase):
         other_kernels = os.environ.get("JAXLP_TEST_EMULATOR") or os.environ.get("JAXLP_CPU_ISA")
         if other_kernels and "jaxlp.reference" in self.id():  # The id shows a test's parameters.
             self.skipTest("the reference runs no kernels")
+        half = os.environ.get("JAXLP_TEST_HALF")  # 0 or 1, to share tests between two runs.
+        if half and self.seed % 2 != int(half):
+            self.skipTest("it is in the other half")
         quick = not self.optimized and jax.default_backend() == "cpu"
         jax.config.update("jax_disable_most_optimizations", quick)
 
+    @property
+    def seed(self):
+        """From the test's name, so that no test depends on which others ran."""
+        return zlib.crc32(f"{type(self).__name__}.{self._testMethodName}".encode())
+
     @functools.cached_property
     def rng(self):
-        """Seeded by the test's name, so that no test depends on which others ran."""
-        name = f"{type(self).__name__}.{self._testMethodName}"
-        return np.random.default_rng(zlib.crc32(name.encode()))
+        return np.random.default_rng(self.seed)
 
     def normal(self, shape, dtype=F32, mean=0.0, scale=1.0):
         return np.asarray(mean + scale * self.rng.standard_normal(shape)).astype(dtype)
