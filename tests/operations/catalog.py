@@ -258,7 +258,7 @@ OPERATIONS = {
     # Its gradients are smaller than its logits, and the next one's are larger.
     "linear_loss": _linear(7, 2, 5, "mean"),
     "linear_loss_of_few_tokens": _linear(3, 4, 3, "sum"),
-    "linear_loss_per_token": _linear(5, 2, 3, "none"),
+    "linear_loss_per_token": _linear(5, 2, 4, "none"),
     "soft_targets": _of_logits(
         _soft_targets, {"softmax"}, "logits", "targets", "smoothing", constant=["mask"]
     ),
