@@ -23,19 +23,14 @@ class Buffer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(Generic[_Arguments, _Result]):
-    """Two functions with one meaning. Calling it, with a `Shard` first, runs the right one.
-
-    Attributes:
-      portable: every CPU has the kernel, so an exported function may use it.
-    """
+    """Two functions with one meaning. Calling it, with a `Shard` first, runs the right one."""
 
     target: str
     custom_call: Callable[_Arguments, _Result]
     stand_in: Callable[_Arguments, _Result]
-    portable: bool = True
 
     def runs_on(self, shard: Shard) -> bool:
-        return shard.has_kernel(self.target, self.portable)
+        return shard.has_kernel(self.target)
 
     def __call__(
         self, shard: Shard, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs

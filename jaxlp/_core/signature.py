@@ -103,7 +103,8 @@ class Shard:
     sizes: Sizes
     layout: Layout = dataclasses.field(default_factory=dict)
 
-    def has_kernel(self, target: str, portable: bool) -> bool:
+    def has_kernel(self, target: str, portable: bool = True) -> bool:
+        """An exported function may use only a `portable` kernel, which every CPU has."""
         built = self.kernels is not None and target in self.kernels.handlers
         return built and (portable or not self.exported)
 

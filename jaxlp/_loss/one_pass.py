@@ -69,7 +69,7 @@ class SoftmaxWithGradient(OnSoftmax):
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         shard, options = self.on(shard)
-        if not options.classes.axes and shard.has_kernel(kernels.WITH_GRADIENT, portable=True):
+        if not options.classes.axes and shard.has_kernel(kernels.WITH_GRADIENT):
             x = x | {"total_weight": total_weight(x, options.classes.total, x["per_nll"])}
             return kernels.with_gradient(x, options, self.gradient_dtype(x), self.in_place)
         # Split classes have to be merged between the two passes.
