@@ -1,4 +1,15 @@
-"""Low-precision embedding and cross-entropy kernels for JAX."""
+"""Low-precision embedding and cross-entropy kernels for JAX.
+
+At a model's input, `embedding` and `embedding_bag` look up rows of a table. `TableSet`,
+`take_rows`, `add_rows` and `set_rows` train only the rows that a batch names.
+
+At its output, `cross_entropy`, `log_probs`, `divergence` and `top_k` take an array of logits, or a
+`Logits` that stands for hidden states and a head. `linear_cross_entropy` is short for the loss of
+such a `Logits`.
+
+All of them work under JAX's transformations, in forward and reverse mode. They compute in f32 and
+round once. A mistake in a shape, dtype or option raises an error, and a bad id or label gives NaN.
+"""
 
 import importlib.util
 import pkgutil

@@ -1,4 +1,14 @@
-"""What each function means, in plain `jax.numpy`. It favours clarity over time and memory."""
+"""The specification of jaxlp's functions and `TableSet`, in plain `jax.numpy`.
+
+Each name here takes the same arguments as its namesake in `jaxlp`, and runs no kernel. Use one to
+check a result. They hold all the logits and the whole of a split table, so they are not meant for
+training.
+
+Example:
+  >>> logits, labels = jnp.array([[2.0, 0.0, 0.0]]), jnp.array([0])
+  >>> print(f"{jaxlp.reference.cross_entropy(logits, labels):.4f}")
+  0.2395
+"""
 
 from jaxlp._loss.reference import cross_entropy, divergence, linear_cross_entropy, log_probs, top_k
 from jaxlp._rows.reference import add_rows, embedding, embedding_bag, set_rows, take_rows

@@ -15,16 +15,23 @@ _DEFAULT_ROUNDINGS = {"bfloat16": 1.1, "float16": 1.1, "float32": 64.0, "float64
 def assert_accurate(actual: Any, expected_f64: Any, *, roundings: float | None = None) -> None:
     """Asserts that every element is about as close to the exact answer as its dtype allows.
 
-    One rounding is the largest error of rounding an expected value to `actual`'s dtype: half an
-    `eps` of its size. There is no absolute tolerance, so small gradients count as much as large
-    ones. Since sums cancel, an element smaller than the median of the nonzero ones in its row (the
-    last axis) is judged at the size of that median. NaNs and infinities must match.
+    It measures errors in roundings. One rounding is the largest error of rounding an expected value
+    to `actual`'s dtype, whose spacing at 1 is `eps`. Each element has to satisfy::
+
+        abs(actual - expected) <= roundings * eps / 2 * max(abs(expected), median)
+
+    Here `median` is that of the nonzero `abs(expected)` along the last axis, which allows for sums
+    that cancel. There is no absolute tolerance, so small gradients count as much as large ones.
+    NaNs and infinities must match.
 
     Args:
-      actual: bf16, fp16, f32 or f64 values.
-      expected_f64: the exact answer in float64, of the same shape.
-      roundings: how many roundings an element may be off. The default is 1.1 for 16-bit types, 64
+      actual: An array of bf16, fp16, f32 or f64 values.
+      expected_f64: The exact answer in float64, of the same shape.
+      roundings: How many roundings an element may be off. The default is 1.1 for 16-bit types, 64
         for f32 and 256 for f64.
+
+    Raises:
+      AssertionError: If the shapes differ or an element is too far off. It names the worst one.
 
     Example:
       >>> jaxlp.testing.assert_accurate(jnp.bfloat16(1 / 3), 1 / 3)

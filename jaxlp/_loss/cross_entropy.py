@@ -57,44 +57,65 @@ def cross_entropy(
     temperature: Data = 1.0,
     mask: Data | None = None,
 ) -> Loss:
-    """Softmax cross-entropy, computed in f32.
+    """Computes the softmax cross-entropy between logits and labels, in f32.
 
-    With `z = softcap * tanh(logit_scale * logits / softcap) / temperature`, `lse = logsumexp(z)`,
-    `e = label_smoothing`, `c = class_weights` and `K` classes, a token with label `y` has the loss
+    By default, this is the mean over the tokens of `logsumexp(logits) - logits[y]`, where `y` is a
+    token's label. Pass bf16 or fp16 logits as they are, without a cast. With every option, a
+    token's loss over `K` classes is::
 
-        weights * ((1 - e) * c[y] * (lse - z[y]) + e / K * sum(c * (lse - z))
-                   + z_loss * c[y] * lse**2)
+        z = softcap * tanh(logit_scale * logits / softcap) / temperature
+        lse = logsumexp(z)
+        loss = weights * ((1 - e) * c[y] * (lse - z[y])
+                          + e / K * sum(c * (lse - z))
+                          + z_loss * c[y] * lse**2)
 
-    With soft targets `q`, each term in `y` becomes its sum over the classes, weighted by `q`.
+    Here `e` is `label_smoothing` and `c` is `class_weights`. Without a cap, `z` is
+    `logit_scale * logits / temperature`. With soft targets `q`, each term in `y` becomes its sum
+    over the classes, weighted by `q`.
 
     Args:
-      logits: `[..., V]` floats or a `Logits`. `-inf` masks a class, also under a cap.
-      labels: `[...]` integers. A label outside `[0, K)` gives a NaN loss and gradient for its row.
-        Or `[..., V]` floats: soft targets, which are differentiable and need not sum to 1.
-      reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the sum of `weights * c[y]` over
-        the tokens that are not ignored (of `weights` for soft targets), and is 0 if that sum is.
-      ignore_index: a label whose tokens have zero loss and gradient. Their rows are not read.
-      weights: broadcasts to the tokens. Numbers are differentiable factors, and `False` ignores
-        a token.
-      class_weights: `[K]` constants.
-      label_smoothing: in `[0, 1]`. It may be traced, and is differentiable.
-      z_loss: the weight of the penalty on `lse**2`. It may be traced, and is differentiable.
-      softcap: as in `Logits`, for an array.
-      logit_scale: as in `Logits`, for an array.
-      num_classes: as in `Logits`, for an array.
-      return_aux: whether to return each token's `nll`, `lse`, `argmax` and `entropy` too.
-      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns. Integer labels,
-        `num_classes` and `class_weights` then refer to the whole vocabulary.
-      temperature: positive, and broadcasts to the tokens. It may be traced, and is differentiable.
-      mask: broadcasts to the tokens. Where it is 0, the token is ignored.
+      logits: `[..., V]` floats, or a `Logits`. The leading axes are the tokens.
+      labels: `[...]` integers, which give each token's class. Or `[..., V]` floats, which are soft
+        targets. Those are differentiable and need not sum to 1.
+      reduction: `"mean"`, `"sum"`, or `"none"` for each token's loss. The mean divides by the sum
+        of `weights * c[y]` over the tokens that are not ignored, or by that of `weights` for soft
+        targets. It is 0 if that sum is. Use `"sum"` with weights of both signs.
+      ignore_index: The label that marks a token as ignored, or `None` for no such label.
+      weights: Differentiable factors that broadcast to the tokens. A weight of 0 only multiplies
+        the loss, so use `mask` to leave tokens out. Bool weights act as a mask.
+      class_weights: `[K]` constant factors, which are 1 by default.
+      label_smoothing: The share of the target that is spread evenly over the classes, in `[0, 1]`.
+        It may be traced, and is differentiable.
+      z_loss: The factor of the penalty on `lse**2`. It may be traced, and is differentiable.
+      softcap: A positive bound on the size of the logits, or `None` for no cap.
+      logit_scale: A constant factor on the logits.
+      num_classes: `K`, which is `V` by default. Later columns are padding, and are not read. A
+        `Logits` has its own `softcap`, `logit_scale` and `num_classes`, so they are refused here
+        beside one.
+      return_aux: Whether to return an `Aux` too, with statistics of each token.
+      vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns. Integer labels,
+        `num_classes` and `class_weights` then refer to the whole vocabulary, and soft targets are
+        split like the logits.
+      temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
+        differentiable.
+      mask: An array of any dtype that broadcasts to the tokens. Where it is 0, a token is ignored.
 
     Returns:
-      The f32 loss (f64 for f64 logits), or `(loss, aux)`.
+      The loss in f32, or in f64 for f64 logits. With `return_aux`, the pair `(loss, aux)`.
+
+    Edge cases:
+      - An ignored token has a loss and derivatives of exactly 0, whatever its row and label hold.
+      - Any other label outside `[0, K)` gives a NaN loss, and a NaN gradient for its row.
+      - A logit of `-inf` masks its class, also under a cap. The loss is `+inf` if the label, the
+        smoothing or a soft target gives that class any weight.
+      - A NaN or `+inf` in `z`, or a row that is all `-inf`, gives NaN.
 
     Example:
-      >>> logits = jnp.array([[20, 14], [0, 0]], jnp.bfloat16)
-      >>> print(f"{jaxlp.cross_entropy(logits, [0, -100]):.6f}")
-      0.002476
+      >>> logits = jnp.array([[2.0, 0.0, 0.0], [0.0, 1.0, 0.0]], jnp.bfloat16)
+      >>> print(f"{jaxlp.cross_entropy(logits, jnp.array([0, 2])):.4f}")
+      0.8955
+      >>> print(f"{jaxlp.cross_entropy(logits, jnp.array([0, -100])):.4f}")  # One is ignored.
+      0.2395
     """
     tokens, options = check_loss(
         logits,

@@ -35,35 +35,45 @@ def divergence(
     mask: Data | None = None,
     vocab_axis_name: Hashable | None = None,
 ) -> Array:
-    """How far the student's softmax S is from the teacher's T, computed in f32.
+    """Computes a KL or Jensen-Shannon divergence between a student and a teacher, in f32.
+
+    `beta` chooses how each token's two distributions are compared::
+
+        S = softmax(student / temperature)
+        T = softmax(teacher / temperature)
 
         beta = 0:  KL(T, S) = sum(T * log(T / S))
         beta = 1:  KL(S, T)
         between:   beta * KL(T, M) + (1 - beta) * KL(S, M),  M = beta * T + (1 - beta) * S
 
-    Equal logits give exactly 0 with a zero gradient, and no result is negative. It is
-    differentiable in both sides, and a constant teacher costs no gradient. From two heads, a scalar
-    divergence and the student's gradients take four matrix products.
+    It is differentiable in both sides, and a constant teacher costs no gradient. For two heads, a
+    summed or averaged divergence and the student's gradients take four matrix products.
 
     Args:
-      student: `[..., V]` floats or a `Logits`. `-inf` masks a class.
-      teacher: the same, with as many classes. Its depth, cap, scale and padding may differ.
-      beta: in `[0, 1]`.
-      temperature: divides both sides' logits, with no factor of `temperature**2` on the result.
-        It is positive and broadcasts to the tokens. It may be traced, and is differentiable.
-      reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the sum of `weights` over the
-        tokens that are not ignored, and is 0 if that sum is.
-      weights: broadcasts to the tokens. Numbers are differentiable factors, and `False` ignores
-        a token.
-      mask: broadcasts to the tokens. Where it is 0, the token is ignored.
-      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns of both sides.
+      student: `[..., V]` floats, or a `Logits`. The leading axes are the tokens.
+      teacher: The same, with as many classes. Its depth, cap, scale and padding may differ.
+      beta: A constant in `[0, 1]`.
+      temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
+        differentiable. The result is not multiplied by `temperature**2`.
+      reduction: `"mean"`, `"sum"`, or `"none"` for each token's divergence. The mean divides by the
+        sum of `weights` over the tokens that are not ignored, and is 0 if that sum is.
+      weights: Differentiable factors that broadcast to the tokens. Bool weights act as a mask.
+      mask: An array of any dtype that broadcasts to the tokens. Where it is 0, a token is ignored.
+      vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns of both sides.
 
     Returns:
-      The f32 divergence (f64 for f64 logits).
+      The divergence in nats. It is f32, or f64 for f64 logits.
+
+    Edge cases:
+      - Equal logits give exactly 0 with a zero gradient, and no token's divergence is negative.
+      - An ignored token has a result and derivatives of exactly 0, whatever its rows hold.
+      - A logit of `-inf` masks its class. `KL(T, S)` is `+inf` if only `S` masks a class.
+      - A NaN or `+inf` logit, or a row that is all `-inf`, gives NaN.
 
     Example:
-      >>> print(f"{jaxlp.divergence([0.0, 0.0], [0.0, -jnp.inf]):.4f}")
-      0.6931
+      >>> student, teacher = jnp.array([[0.0, 0.0]]), jnp.log(jnp.array([[0.9, 0.1]]))
+      >>> print(f"{jaxlp.divergence(student, teacher):.4f}")
+      0.3681
     """
     tokens, other, beta = check_divergence(
         student, teacher, beta, temperature, weights, mask, vocab_axis_name

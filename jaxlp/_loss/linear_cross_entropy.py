@@ -56,15 +56,36 @@ def linear_cross_entropy(
     temperature: Data = 1.0,
     mask: Data | None = None,
 ) -> Loss:
-    """`cross_entropy(Logits(hidden, head, ...), labels, ...)`, which never holds all logits.
+    """Computes the cross-entropy of an output layer, without holding all its logits.
 
-    A scalar loss and its gradients take three matrix products, or two with a frozen head, and
-    `reduction="none"` takes one more. `Logits` and `cross_entropy` describe the arguments.
+    It makes the logits for a chunk of tokens at a time, and has the meaning of::
+
+        cross_entropy(hidden @ head.T + bias, labels, ...)
+
+    The products take `hidden`'s dtype and accumulate in f32, and the logits stay in f32. A summed
+    or averaged loss and its gradients take three matrix products, or two with a frozen head.
+    `reduction="none"` takes one more. The keywords that are not listed here, and the edge cases,
+    are those of `cross_entropy`.
+
+    Args:
+      hidden: `[..., D]` floats, the hidden state of each token.
+      head: `[V, D]` or `[D, V]` floats. It may be in f32 beside 16-bit hidden states, and then gets
+        an f32 gradient.
+      labels: `[...]` integers, or `[..., V]` soft targets.
+      bias: `[V]` floats to add to the logits. `logit_scale` and `temperature` scale them too.
+      layout: `"vd"` for a `[V, D]` head such as an embedding table, or `"dv"` for a `[D, V]` head
+        such as the kernel of a Flax `Dense` layer.
+      chunk_size: How many tokens' logits to hold at once. `Logits` gives the default.
+
+    Returns:
+      The loss in f32, or in f64 for f64 inputs. With `return_aux`, the pair `(loss, aux)`.
 
     Example:
       >>> hidden, head = jnp.ones((3, 2), jnp.bfloat16), jnp.zeros((4, 2))
-      >>> print(f"{jaxlp.linear_cross_entropy(hidden, head, [0, 1, 3]):.4f}")
-      1.3863
+      >>> loss_and_gradient = jax.value_and_grad(jaxlp.linear_cross_entropy, argnums=1)
+      >>> loss, gradient = loss_and_gradient(hidden, head, jnp.array([0, 1, 3]))
+      >>> print(f"{loss:.4f}", gradient.shape, gradient.dtype)  # The loss is log(4).
+      1.3863 (4, 2) float32
     """
     logits = check_head(hidden, head, bias, layout, chunk_size)
     return cross_entropy(

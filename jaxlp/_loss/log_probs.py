@@ -29,28 +29,42 @@ def log_probs(
     ignore_index: int | None = -100,
     vocab_axis_name: Hashable | None = None,
 ) -> LogProbs:
-    """The log-probabilities of `ids` under `softmax(logits / temperature)`, and its entropy.
+    """Computes the log-probabilities of chosen classes, and each token's entropy.
 
-    From a head, the results and their gradients take four matrix products.
+    The results are all differentiable, and are defined by::
+
+        z = logits / temperature
+        lse = logsumexp(z)
+        values = z[ids] - lse
+        entropy = sum(exp(z - lse) * (lse - z))
+
+    For a `Logits` with a head, the results and their gradients take four matrix products.
 
     Args:
-      logits: `[..., V]` floats or a `Logits`. `-inf` masks a class.
-      ids: `[...]` integers, or `[..., M]` for M classes a token, which may repeat. An id outside
-        the classes gives NaN, and a NaN gradient for its row.
-      temperature: positive, and broadcasts to the tokens. It may be traced, and is differentiable.
-      mask: broadcasts to the tokens. Where it is 0, the token is ignored: its results and
-        derivatives are 0, and its row is not read.
-      ignore_index: an id that gives 0. A token with no other id is ignored.
-      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns. `ids` then refer
+      logits: `[..., V]` floats, or a `Logits`. The leading axes are the tokens.
+      ids: `[...]` integers, or `[..., M]` for `M` classes of each token, which may repeat. Leave
+        them out if you need only the entropy and `lse`.
+      temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
+        differentiable.
+      mask: An array of any dtype that broadcasts to the tokens. Where it is 0, a token is ignored.
+      ignore_index: An id whose value is 0, or `None` for no such id. A token with no other id is
+        ignored.
+      vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns. `ids` then refer
         to the whole vocabulary.
 
     Returns:
-      `values`, `entropy` and `lse`, in f32 (f64 for f64 logits).
+      A `LogProbs` of `values`, `entropy` and `lse`, in f32, or in f64 for f64 logits.
+
+    Edge cases:
+      - An ignored token has results and derivatives of exactly 0, whatever its row and ids hold.
+      - Any other id outside the classes gives NaN, and a NaN gradient for its row.
+      - A logit of `-inf` masks its class, which then adds nothing to the entropy.
+      - A NaN or `+inf` in `z`, or a row that is all `-inf`, gives NaN.
 
     Example:
-      >>> found = jaxlp.log_probs(jnp.zeros((1, 4)), [3])
+      >>> found = jaxlp.log_probs(jnp.array([[2.0, 0.0, 0.0]]), jnp.array([1]))
       >>> print(f"{found.values[0]:.4f} {found.entropy[0]:.4f}")
-      -1.3863 1.3863
+      -2.2395 0.6656
     """
     return of_tokens(check_log_probs(logits, ids, temperature, mask, ignore_index, vocab_axis_name))
 

@@ -23,30 +23,39 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Logits:
-    """A model's logits, or the hidden states and the head that make them.
+    """Describes a model's logits, or the hidden states and the head that make them.
 
-    It is a pytree, so a model can return it in place of an array. It stands for
+    Every function that takes an array of logits also takes a `Logits`. It is a pytree, so a model
+    can return it in place of an array. Making one computes nothing. It stands for::
 
         z = softcap * tanh(logit_scale * (x @ head.T + bias) / softcap)
 
-    and with a head, no function but `dense` ever holds all of `z`. Products take `x`'s dtype and
-    accumulate in f32.
+    Without a cap, `z` is `logit_scale * (x @ head.T + bias)`. With a head, the functions make `z`
+    for a chunk of tokens at a time, and only `dense` holds all of it. The products take `x`'s dtype
+    and accumulate in f32. The last five attributes are static, so they cannot be traced.
 
     Attributes:
       x: `[..., V]` logits, or `[..., D]` hidden states if there is a head.
-      head: `[V, D]` or `[D, V]` floats. It may be an f32 master, which then gets an f32 gradient.
-      bias: `[V]` floats. It needs a head.
-      layout: `"vd"`, as an embedding table is, or `"dv"`, as a Flax `Dense` kernel is.
-      logit_scale: a factor on the logits.
-      softcap: a positive bound on `z`, or `None` for none. `-inf` stays a masked class.
-      num_classes: `K`, by default `V`. Later columns are padding: unread, with zero gradient.
-      chunk_size: how many tokens' f32 logits to hold at once. By default they take up to 1.5 GiB
-        on a GPU and 208 MiB on a CPU.
+      head: `[V, D]` or `[D, V]` floats. It may be in f32 beside 16-bit hidden states, and then gets
+        an f32 gradient.
+      bias: `[V]` floats, which need a head. `logit_scale` and a temperature scale them too.
+      layout: `"vd"` for a `[V, D]` head such as an embedding table, or `"dv"` for a `[D, V]` head
+        such as the kernel of a Flax `Dense` layer.
+      logit_scale: A factor on the logits.
+      softcap: A positive bound on the size of `z`, or `None` for no cap. A logit of `-inf` stays a
+        masked class.
+      num_classes: How many of the `V` columns are classes, by default all. Later columns are
+        padding, which is not read and has a zero gradient.
+      chunk_size: How many tokens' f32 logits to hold at once. By default they take up to 1.5 GiB on
+        a GPU and 208 MiB on a CPU.
 
     Example:
-      >>> logits = jaxlp.Logits(jnp.ones((1, 2)), jnp.eye(3, 2), num_classes=2)
+      >>> hidden, head = jnp.ones((1, 2)), jnp.eye(3, 2)
+      >>> logits = jaxlp.Logits(hidden, head, num_classes=2)
       >>> logits.shape, logits.dense().tolist()
       ((1, 3), [[1.0, 1.0, -inf]])
+      >>> print(f"{jaxlp.cross_entropy(logits, jnp.array([0])):.4f}")  # This is log(2).
+      0.6931
     """
 
     x: Data
@@ -79,12 +88,12 @@ class Logits:
 
     @property
     def shape(self) -> Shape:
-        """`[..., V]`, with the padding."""
+        """The shape `[..., V]` of the logits, with their padding."""
         source = Source.of(dataclasses.replace(self, num_classes=None))
         return (*source.tokens, source.classes.length)
 
     def dense(self) -> Array:
-        """`z` as an f32 array (f64 for f64 inputs), with `-inf` in the padding."""
+        """Returns all of `z` in f32, or in f64 for f64 inputs, with `-inf` in the padding."""
         return _dense(Source.of(self))
 
 

@@ -14,13 +14,22 @@ _OMITTED: Any = object()
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Aux:
-    """Per-token by-products of the loss. Ignored tokens hold 0, and -1 for `argmax`.
+    """The statistics of each token that a loss returns with `return_aux=True`.
+
+    It is a pytree of arrays shaped like the tokens, and `z` is as in `cross_entropy`. All but
+    `argmax` are differentiable. An ignored token holds 0, and -1 in `argmax`.
 
     Attributes:
-      nll: `lse - z[label]`, without weights, smoothing or z-loss. Differentiable.
-      lse: `logsumexp(z)`. Differentiable.
-      argmax: the first class with the largest `z`, or -1 where `lse` is not finite.
-      entropy: that of `softmax(z)`, in nats. Differentiable.
+      nll: The negative log-likelihood `lse - z[label]`, without weights, smoothing or z-loss.
+      lse: The value of `logsumexp(z)`.
+      argmax: The first class with the largest `z`, in int32. It is -1 where `lse` is not finite.
+      entropy: The entropy of `softmax(z)`, in nats.
+
+    Example:
+      >>> logits, labels = jnp.array([[0.0, 1.0], [5.0, 0.0]]), jnp.array([1, -100])
+      >>> loss, aux = jaxlp.cross_entropy(logits, labels, return_aux=True)
+      >>> aux.argmax.tolist()
+      [1, -1]
     """
 
     nll: Array
@@ -40,12 +49,14 @@ class Aux:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogProbs:
-    """All three are differentiable. Ignored tokens and ids hold 0.
+    """The results of `log_probs`, whose docstring defines `z`.
+
+    It is a pytree, and its three arrays are differentiable. Ignored tokens and ids hold 0.
 
     Attributes:
-      values: `z[ids] - lse`, shaped like `ids`, or `None` without ids.
-      entropy: that of each token's `softmax(z)`, in nats.
-      lse: each token's `logsumexp(z)`.
+      values: The log-probabilities `z[ids] - lse`, shaped like `ids`, or `None` without ids.
+      entropy: The entropy of each token's `softmax(z)`, in nats.
+      lse: Each token's `logsumexp(z)`.
     """
 
     values: Array | None

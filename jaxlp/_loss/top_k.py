@@ -54,25 +54,35 @@ def top_k(
     temperature: Data = 1.0,
     vocab_axis_name: Hashable | None = None,
 ) -> tuple[Array, Array]:
-    """The `k` largest log-probabilities under `softmax(logits / temperature)`, and their classes.
+    """Finds each token's `k` most probable classes, and their log-probabilities.
 
-    It sorts no row. From a head it takes one matrix product, and time linear in the classes.
+    It has the meaning of::
+
+        jax.lax.top_k(jax.nn.log_softmax(logits / temperature), k)
+
+    but it sorts no row. For a `Logits` with a head, it takes one matrix product, and goes through
+    the classes in tiles, so that there may be millions of them.
 
     Args:
-      logits: `[..., V]` floats or a `Logits`.
-      k: from 1 to the number of classes.
-      temperature: positive, and broadcasts to the tokens. It may be traced, and is differentiable.
-      vocab_axis_name: inside `shard_map`, the mesh axis that splits the columns. The classes then
-        refer to the whole vocabulary.
+      logits: `[..., V]` floats, or a `Logits`. The leading axes are the tokens.
+      k: How many classes to find, from 1 to the number of classes.
+      temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
+        differentiable.
+      vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns. The classes that
+        it returns then refer to the whole vocabulary.
 
     Returns:
-      `[..., k]` log-probabilities, which descend and are differentiable, and their int32 classes.
-      Of equals, the lower class comes first. A row with no distribution gives NaN and -1.
+      The pair `(log_probs, ids)`, both of shape `[..., k]`. The log-probabilities descend and are
+      differentiable. They are f32, or f64 for f64 logits. The ids are their classes, in int32.
+
+    Edge cases:
+      - Of classes with equal logits, the lower one comes first.
+      - A row with a NaN or `+inf`, or one that is all `-inf`, gives NaN and ids of -1.
 
     Example:
-      >>> log_probs, ids = jaxlp.top_k([0.0, 2.0, 0.0], 2)
-      >>> print(f"{log_probs[0]:.4f}", ids.tolist())
-      -0.2395 [1, 0]
+      >>> log_probs, ids = jaxlp.top_k(jnp.array([0.0, 2.0, 1.0]), 2)
+      >>> print(f"{log_probs[0]:.4f} {log_probs[1]:.4f}", ids)
+      -0.4076 -1.4076 [1 2]
     """
     return _top_k(*check_top_k(logits, k, temperature, vocab_axis_name))
 

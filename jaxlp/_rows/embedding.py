@@ -24,27 +24,44 @@ def embedding(
     scale_grad_by_freq: bool = False,
     vocab_axis_name: Hashable | None = None,
 ) -> Array:
-    """Looks up rows of a table. The gradient is summed in f32 and rounded once.
+    """Looks up rows of a table.
+
+    It has the meaning of::
+
+        table[ids].astype(dtype)
+
+    Each row's gradient is summed in f32 over all its uses, and is rounded once to the table's
+    dtype. So an f32 table that is read in bf16 gets a gradient that never met a 16-bit sum.
 
     Args:
       table: `[V, D]` floats.
-      ids: integers of any shape. An id outside `[0, V)` gives a row of NaNs and no gradient;
-        negative ids do not wrap.
-      dtype: the result's type, by default the table's. Only the gathered rows are cast.
-      padding_idx: an id that is a constant, with zero tangent and gradient. It reads its stored
-        row if it lies in the table, and zeros if it does not.
-      max_norm: a gathered row with a larger L2 norm is scaled down to it, differentiably. The
-        table is not changed.
-      scale_grad_by_freq: divides each row's tangent and gradient by its id's count in this call.
-      vocab_axis_name: inside `shard_map`, the mesh axis that splits the rows. `ids` and
+      ids: Integers of any shape.
+      dtype: The dtype of the result, by default the table's. Only the rows that are read are cast.
+      padding_idx: An id whose row is a constant, with a tangent and gradient of zero. It reads its
+        stored row if it lies in the table, and zeros if it does not, as -1 does.
+      max_norm: A row that is read with a larger L2 norm is scaled down to this norm,
+        differentiably. The table is not changed.
+      scale_grad_by_freq: Whether to divide each row's tangent and gradient by the number of times
+        that its id occurs in this call.
+      vocab_axis_name: Inside `shard_map`, the mesh axis that splits the rows. `ids` and
         `padding_idx` then refer to the whole table.
+      out_sharding: The sharding of the result, as in `x.at[ids].get`. It is a `PartitionSpec` or a
+        `NamedSharding`. By default the result is split like the ids and the table's width.
 
     Returns:
-      `[*ids.shape, D]` values of `dtype`.
+      The rows, of shape `[*ids.shape, D]`.
+
+    Edge cases:
+      - An id outside `[0, V)`, other than `padding_idx`, gives a row of NaNs and no gradient.
+        Negative ids do not count from the end.
+      - A row that holds an infinity passes through `max_norm` unscaled.
+      - `scale_grad_by_freq` scales only derivatives, so `jax.linear_transpose` of the lookup itself
+        does not see it.
 
     Example:
-      >>> jaxlp.embedding(jnp.array([[10.0], [20.0]]), [1, -1, 2], padding_idx=-1).tolist()
-      [[20.0], [0.0], [nan]]
+      >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+      >>> jaxlp.embedding(table, jnp.array([1, 0, -1]), padding_idx=-1).tolist()
+      [[3.0, 4.0], [1.0, 2.0], [0.0, 0.0]]
     """
     table, ids, lookup = check_lookup(
         table,

@@ -30,33 +30,50 @@ def embedding_bag(
     scale_grad_by_freq: bool = False,
     vocab_axis_name: Hashable | None = None,
 ) -> Array:
-    """Pools bags of a table's rows in f32, and rounds once.
+    """Looks up bags of a table's rows, and pools each bag into one row.
 
-    Only the derivatives of `max_norm` hold all the gathered rows in memory.
+    A bag is the last axis of `ids`, or with `offsets` a stretch of that axis. Its rows `r` and
+    their weights `w` are pooled in f32, and the result is rounded once::
+
+        "sum":    sum(w * r)
+        "mean":   sum(w * r) / sum(w)
+        "sqrtn":  sum(w * r) / sqrt(sum(w**2))
+        "max":    max(r), in each column
+
+    The rows are never all in memory at once, except in the derivatives of `max_norm`.
 
     Args:
       table: `[V, D]` floats.
-      ids: `[..., L]` integers, pooled over the last axis, or `[..., n]` with `offsets`. An id
-        outside `[0, V)` makes its bag NaN, and gets no gradient.
-      offsets: `[..., B + 1]` integers, with the leading axes of `ids`. In each list, bag `b` is
-        `ids[offsets[b]:offsets[b + 1]]`. If its offsets decrease, leave `[0, n]` or start before an
-        earlier one, it is NaN and passes no gradient.
-      mode: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`. An empty bag is zeros. A tie for the maximum
-        goes to the first entry.
-      weights: differentiable factors shaped like `ids`; not for `"max"`. The mean divides by their
-        sum, and `"sqrtn"` by the root of the sum of their squares. A divisor of 0 gives zeros.
-      dtype: the result's type, by default the table's.
-      padding_idx: an id that is left out of the pool and of its divisor.
-      max_norm: as in `embedding`.
-      scale_grad_by_freq: as in `embedding`.
-      vocab_axis_name: as in `embedding`.
+      ids: `[..., L]` integers for bags of `L` ids each, or `[..., n]` with `offsets`.
+      offsets: `[..., B + 1]` integers that cut each list of `n` ids into `B` bags. Bag `b` is
+        `ids[offsets[b]:offsets[b + 1]]`, and ids outside all bags are not read. The leading axes
+        are those of `ids`.
+      mode: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`.
+      weights: Differentiable factors shaped like `ids`, which are 1 by default. `"max"` takes none.
+      dtype: The dtype of the result, by default the table's.
+      padding_idx: An id that is left out of the pool and of its divisor.
+      max_norm: As in `embedding`. It applies to each row before the pooling.
+      scale_grad_by_freq: As in `embedding`.
+      vocab_axis_name: As in `embedding`.
+      out_sharding: The sharding of the result, as in `x.at[ids].get`. It is a `PartitionSpec` or a
+        `NamedSharding`. By default the result is split like the ids and the table's width.
 
     Returns:
-      `[..., D]` or `[..., B, D]` values of `dtype`.
+      The pooled rows, of shape `[..., D]`, or `[..., B, D]` with `offsets`.
+
+    Edge cases:
+      - An empty bag, or one whose divisor is 0, gives zeros.
+      - An id outside `[0, V)`, other than `padding_idx`, makes its bag NaN and gets no gradient.
+      - A bag whose offsets decrease, leave `[0, n]` or overlap an earlier bag is NaN, and passes no
+        gradient.
+      - Of entries that tie for a maximum, the first gets the derivative, in both modes.
 
     Example:
       >>> table = jnp.array([[1.0], [2.0], [4.0]])
-      >>> jaxlp.embedding_bag(table, [0, 1, 2], [0, 2, 2, 3], mode="mean").tolist()
+      >>> jaxlp.embedding_bag(table, jnp.array([[0, 1], [2, -1]]), padding_idx=-1).tolist()
+      [[3.0], [4.0]]
+      >>> ids, offsets = jnp.array([0, 1, 2]), jnp.array([0, 2, 2, 3])  # Bags of 2, 0 and 1 ids.
+      >>> jaxlp.embedding_bag(table, ids, offsets, mode="mean").tolist()
       [[1.5], [0.0], [4.0]]
     """
     table, ids, lookup = check_lookup(

@@ -16,12 +16,14 @@ from jaxlp._rows.types import Feature
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """One feature of a `TableSet`'s batch, when it is ragged or has weights. It is a pytree.
+    """Holds one feature of a `TableSet`'s batch, when its bags are ragged or have weights.
+
+    It is a pytree, and its arrays mean what they do in `embedding_bag`.
 
     Attributes:
-      ids: `[..., L]` integers, pooled over the last axis, or `[..., n]` with `offsets`.
-      offsets: `[..., B + 1]` integers, as in `embedding_bag`.
-      weights: factors shaped like `ids`.
+      ids: `[..., L]` integers for bags of `L` ids each, or `[..., n]` with `offsets`.
+      offsets: `[..., B + 1]` integers. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`.
+      weights: Factors shaped like `ids`, which are 1 by default.
     """
 
     ids: Any

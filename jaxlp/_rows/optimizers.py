@@ -83,7 +83,7 @@ def _inverse_root(squares: Array, eps: float) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """What `sgd`, `adagrad` and `adam` return. It is hashable, and its fields are private."""
+    """What `sgd`, `adagrad` and `adam` return. It is hashable, and its members are private."""
 
     learning_rate: float | Schedule
     rule: Rule
@@ -101,12 +101,20 @@ class Optimizer:
 
 
 def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimizer:
-    """Gradient descent: `w -= learning_rate * (g + weight_decay * w)`.
+    """Returns gradient descent for a `TableSet`.
+
+    Each row `w` that a batch names moves by its gradient `g`::
+
+        w -= learning_rate * (g + weight_decay * w)
 
     Args:
-      learning_rate: a number, or a function of the count of earlier steps, such as an optax
+      learning_rate: A number, or a function of the count of earlier steps, such as an optax
         schedule.
-      weight_decay: like the rest of the update, it moves only the rows that a batch names.
+      weight_decay: The rate of decay. Like the rest of the update, it moves only the named rows.
+
+    Example:
+      >>> optimizer = jaxlp.optim.sgd(lambda step: 0.1 * 0.99**step)
+      >>> tables = jaxlp.TableSet({"item": (1000, 16)}, optimizer=optimizer)
     """
     return Optimizer(_rate(learning_rate), Rule(_not_negative("weight_decay", weight_decay)))
 
@@ -118,13 +126,19 @@ def adagrad(
     row_wise: bool = False,
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    """Adagrad: `s += g**2`, and `g / (sqrt(s) + eps)` takes the place of `g` in `sgd`.
+    """Returns Adagrad for a `TableSet`.
+
+    Each row `w` that a batch names moves by its gradient `g` and its f32 moment `s`, which starts
+    from 0::
+
+        s += g**2
+        w -= learning_rate * (g / (sqrt(s) + eps) + weight_decay * w)
 
     Args:
-      learning_rate: as in `sgd`.
-      eps: added to the root.
-      row_wise: `s` is one number a row, from the mean of `g**2`.
-      weight_decay: as in `sgd`.
+      learning_rate: As in `sgd`.
+      eps: A number to add to the root. Where it and `s` are both 0, the quotient is 0.
+      row_wise: Whether `s` is one number for each row, from the mean of `g**2`.
+      weight_decay: As in `sgd`.
     """
     rule = Rule(
         weight_decay=_not_negative("weight_decay", weight_decay),
@@ -144,17 +158,26 @@ def adam(
     row_wise: bool = False,
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    """Adam, whose moments move only when a batch names their row.
+    """Returns Adam for a `TableSet`.
 
-    The bias is corrected by the count of all steps, whichever rows they named.
+    Each row `w` that a batch names moves by its gradient `g` and its f32 moments `m` and `s`, which
+    start from 0::
+
+        m = b1 * m + (1 - b1) * g
+        s = b2 * s + (1 - b2) * g**2
+        u = m / (1 - b1**t) / (sqrt(s / (1 - b2**t)) + eps)
+        w -= learning_rate * (u + weight_decay * w)
+
+    The moments of the other rows do not decay. `t` counts all steps from 1, whichever rows they
+    named.
 
     Args:
-      learning_rate: as in `sgd`.
-      b1: the decay of the first moment, in `[0, 1)`.
-      b2: the decay of the second moment, in `[0, 1)`.
-      eps: added to the root of the corrected second moment.
-      row_wise: the second moment is one number a row, from the mean of `g**2`.
-      weight_decay: as in `sgd`, so it is decoupled as in AdamW.
+      learning_rate: As in `sgd`.
+      b1: The decay of the first moment, in `[0, 1)`.
+      b2: The decay of the second moment, in `[0, 1)`.
+      eps: A number to add to the root. Where it and `s` are both 0, `u` is 0.
+      row_wise: Whether `s` is one number for each row, from the mean of `g**2`.
+      weight_decay: As in `sgd`, so it is decoupled as in AdamW.
     """
     rule = Rule(
         weight_decay=_not_negative("weight_decay", weight_decay),

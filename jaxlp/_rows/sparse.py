@@ -43,27 +43,40 @@ def take_rows(
     padding_idx: int | None = None,
     size: int | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Takes a small table of the rows that `ids` names, to differentiate in place of the whole.
+    """Takes the distinct rows that a batch names, as a small table.
 
-    `embedding(values, local_ids, padding_idx=-1)` then stands for `embedding(table, ids)`.
+    A model that is differentiated in the small table gets a gradient for only those rows, which
+    `add_rows` or `set_rows` can then write back. The small table stands in for the whole one::
+
+        embedding(values, local_ids, padding_idx=-1) == embedding(table, ids)
 
     Args:
       table: `[V, D]` floats.
-      ids: integers of any shape.
-      dtype: the type of `values`, by default the table's.
-      padding_idx: an id that is not taken.
-      size: room for this many distinct rows, by default `ids.size`. The lowest ids come first.
+      ids: Integers of any shape.
+      dtype: The dtype of `values`, by default the table's.
+      padding_idx: An id whose row is not taken.
+      size: How many distinct rows there is room for, by default `ids.size`. The lowest ids get the
+        room first.
 
     Returns:
-      `rows`, int32 `[size]`: the distinct valid ids, ascending, then `V` as filler.
-      `values`, `[size, D]`: those rows, with zeros for filler.
-      `local_ids`, int32 like `ids`: each id's place in `rows`. Padding is -1. An id that is outside
-      the table, or that there is no room for, is `size`, which is out of range and so reads NaN.
+      The triple `(rows, values, local_ids)`.
+
+      - `rows` is int32 `[size]`. It holds the distinct valid ids in ascending order, and then `V`
+        as filler.
+      - `values` is `[size, D]`. It holds those rows of the table, and zeros for the filler.
+      - `local_ids` is int32 and shaped like `ids`. It holds each id's place in `rows`.
+
+    Edge cases:
+      - Padding becomes -1 in `local_ids`, whatever `padding_idx` was. So pass `padding_idx=-1` to
+        the lookup that follows, where padding reads zeros and not its stored row.
+      - An id that is outside the table, or that finds no room, becomes `size`. That is outside the
+        small table, so it reads NaN.
 
     Example:
-      >>> rows, values, local_ids = jaxlp.take_rows(jnp.arange(5.0)[:, None], [3, 1, 3])
+      >>> table = jnp.array([[0.0], [10.0], [20.0], [30.0]])
+      >>> rows, values, local_ids = jaxlp.take_rows(table, jnp.array([3, 1, 3]))
       >>> rows.tolist(), values.tolist(), local_ids.tolist()
-      ([1, 3, 5], [[1.0], [3.0], [0.0]], [1, 0, 1])
+      ([1, 3, 4], [[10.0], [30.0], [0.0]], [1, 0, 1])
     """
     table, ids, lookup = check_lookup(table, ids, dtype=dtype, padding_idx=padding_idx)
     return _take(table, ids, lookup, check_size(size, ids))

@@ -31,21 +31,27 @@ _Tree = TypeVar("_Tree")
 
 @dataclasses.dataclass(frozen=True, init=False)
 class TableSet:
-    """Embedding tables with a fused optimizer. A step makes two calls for each width.
+    """Describes embedding tables, the features that read them, and their optimizer.
 
-    The set is static and hashable. Its arrays are in a separate `state`, which is a dictionary.
+    A training step calls `lookup`, differentiates the model in the pooled features, and gives those
+    gradients to `update`. Only the rows that the batch names are touched, and each of the two
+    methods makes one call for all the tables of a width.
+
+    The set is static and hashable. Its arrays are in a separate `state`, which is a pytree of
+    dictionaries whose layout does not depend on the devices.
 
     Args:
-      shapes: each table's name and its `(rows, width)`.
-      features: each feature's name and its `(table, mode)`, where `mode` is `"sum"`, `"mean"` or
-        `"sqrtn"`. Features may share a table. By default each table is one `"sum"` feature.
-      optimizer: one from `jaxlp.optim`.
-      dtype: the type of the tables. Their moments are f32.
+      shapes: A mapping from each table's name to its `(rows, width)`.
+      features: A mapping from each feature's name to its `(table, mode)`, where `mode` is `"sum"`,
+        `"mean"` or `"sqrtn"` as in `embedding_bag`. Features may share a table. By default, each
+        table has one `"sum"` feature of its own name.
+      optimizer: An optimizer from `jaxlp.optim`.
+      dtype: The dtype of the tables. The optimizer's moments are always f32.
 
     Example:
       >>> tables = jaxlp.TableSet({"item": (3, 1)}, optimizer=jaxlp.optim.sgd(0.5))
-      >>> state = tables.from_arrays({"item": [[1.0], [2.0], [4.0]]})
-      >>> batch = {"item": [[0, 2], [2, -1]]}
+      >>> state = tables.from_arrays({"item": jnp.array([[1.0], [2.0], [4.0]])})
+      >>> batch = {"item": jnp.array([[0, 2], [2, -1]])}  # Two bags, and -1 is padding.
       >>> tables.lookup(state, batch)["item"].tolist()
       [[5.0], [4.0]]
       >>> state = tables.update(state, batch, {"item": jnp.ones((2, 1))})
@@ -88,9 +94,9 @@ class TableSet:
         """Returns a state whose tables are drawn from N(0, 1 / width), and whose moments are 0.
 
         Args:
-          key: a PRNG key.
-          out_sharding: the spec or `NamedSharding` of a `[rows, width]` table. It does not change
-            the values.
+          key: A PRNG key.
+          out_sharding: The `PartitionSpec` or `NamedSharding` of a `[rows, width]` table. It does
+            not change the values.
         """
         seeds = seeds_of(key, 4 * len(self._groups)).reshape(-1, 4)
         return self._placed(TableSet._drawn, seeds, out_sharding)
@@ -98,27 +104,34 @@ class TableSet:
     def from_arrays(
         self, arrays: Mapping[str, Data], out_sharding: Sharding | None = None
     ) -> State:
-        """Returns a state with a copy of these tables, and moments of 0. See `init`."""
+        """Returns a state with a copy of these tables. Its moments and step count are 0.
+
+        Args:
+          arrays: A mapping from each table's name to its `[rows, width]` floats.
+          out_sharding: As in `init`.
+        """
         checked = table_arguments.check_floats("arrays", arrays, self.shapes)
         return self._placed(TableSet._packed, checked, out_sharding)
 
     def to_arrays(self, state: State) -> Arrays:
-        """Returns a copy of each table, as `[rows, width]`."""
+        """Returns a dictionary with a `[rows, width]` copy of each table."""
         return self._unpacked(table_arguments.check_tables(state, self._types()))
 
     def lookup(
         self, state: State, batch: Mapping[str, Data | Bags], dtype: DTypeLike | None = None
     ) -> Arrays:
-        """Pools each feature's bags as `embedding_bag` does, and is as differentiable.
+        """Pools each feature's bags, as `embedding_bag` does.
+
+        It is differentiable in the weights of `Bags`, and in the tables, whose gradient is dense.
 
         Args:
-          state: only its `"tables"` are read.
-          batch: for any of the features, `[..., L]` ids or `Bags`. An id of -1 is padding. Any
-            other outside the feature's own table makes its bag NaN.
-          dtype: the results' type, by default the tables'.
+          state: The set's state. Only `state["tables"]` is read.
+          batch: A mapping from any of the features to `[..., L]` ids or to `Bags`. An id of -1 is
+            padding. Any other id outside the feature's own table makes its bag NaN.
+          dtype: The dtype of the results, by default the tables'.
 
         Returns:
-          For each feature of the batch, `[..., width]` values.
+          A dictionary with `[..., width]` values for each feature of the batch.
         """
         return self._lookup(
             table_arguments.check_tables(state, self._types()),
@@ -133,15 +146,16 @@ class TableSet:
         gradients: Mapping[str, Data],
         key: Array | None = None,
     ) -> State:
-        """Moves each row that the batch names, once. In place if `state` is donated.
+        """Takes one step of the optimizer on the rows that a batch names.
 
-        A row's gradient is summed in f32 over all its uses, and the row is rounded once.
+        A row's gradient is summed in f32 over all its uses in all features, and the row is rounded
+        once. Under `jax.jit`, a donated state is updated in place.
 
         Args:
-          state: from `init`, `from_arrays` or an earlier update.
-          batch: as in `lookup`. Padding, bad ids and bags with bad offsets move no row.
-          gradients: those of the results of `lookup`.
-          key: a PRNG key. With one, 16-bit tables are rounded stochastically, so that updates
+          state: A state from `init`, `from_arrays` or an earlier update.
+          batch: The batch given to `lookup`. Padding, bad ids and bad offsets move no row.
+          gradients: The gradients of the results of `lookup`. A NaN in them reaches the tables.
+          key: A PRNG key. With one, 16-bit tables are rounded stochastically, so that updates
             smaller than their spacing still move them on average. The step count is mixed into it,
             so one key can serve every step.
 

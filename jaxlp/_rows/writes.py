@@ -28,21 +28,26 @@ def add_rows(
     *,
     key: Array | None = None,
 ) -> Array:
-    """Adds `updates[i]` to row `rows[i]` in f32, and rounds once. In place if `table` is donated.
+    """Adds updates to some rows of a table.
+
+    It has the meaning of `table.at[rows].add(updates)`, but each row is summed in f32 and rounded
+    once. Under `jax.jit`, a donated table is updated in place.
 
     Args:
       table: `[V, D]` floats.
-      rows: integers of any shape. Repeats are summed first, and rows outside the table are dropped.
+      rows: Integers of any shape. The updates of a repeated row are summed first. Rows outside
+        `[0, V)`, such as the filler of `take_rows`, are dropped.
       updates: `[*rows.shape, D]` floats.
-      key: a PRNG key. With one, a 16-bit table is rounded stochastically, so that updates smaller
+      key: A PRNG key. With one, a 16-bit table is rounded stochastically, so that updates smaller
         than its spacing still move it on average. Use a new key for each step.
 
     Returns:
       The new table.
 
     Example:
-      >>> jaxlp.add_rows(jnp.zeros((2, 1)), [1, 1, 2], [[1.0], [2.0], [4.0]]).tolist()
-      [[0.0], [3.0]]
+      >>> updates = jnp.array([[1.0], [2.0], [4.0]])
+      >>> jaxlp.add_rows(jnp.zeros((3, 1)), jnp.array([1, 1, 0]), updates).tolist()
+      [[4.0], [3.0], [0.0]]
     """
     return _add(*check_update(table, rows, updates, key))
 
@@ -74,22 +79,25 @@ def set_rows(
     *,
     key: Array | None = None,
 ) -> Array:
-    """Stores `values[i]` in row `rows[i]`. In place if `table` is donated.
+    """Stores values in some rows of an array.
+
+    It has the meaning of `table.at[rows].set(values)`, but a repeated row always gets its last
+    value. Under `jax.jit`, a donated table is updated in place.
 
     Args:
-      table: `[V, ...]` of any dtype, such as an embedding table or its optimizer's state.
-      rows: integers of any shape. Of repeats the last counts, and rows outside the table are
+      table: A `[V, ...]` array of any dtype, such as an embedding table or its optimizer's state.
+      rows: Integers of any shape. Rows outside `[0, V)`, such as the filler of `take_rows`, are
         dropped.
-      values: `[*rows.shape, ...]`, which are cast to the table's dtype.
-      key: a PRNG key. With one, values are rounded stochastically into a bf16 or fp16 table. Use a
-        new key for each step.
+      values: A `[*rows.shape, ...]` array, which is cast to the table's dtype.
+      key: A PRNG key. With one, the values are rounded stochastically into a bf16 or fp16 table.
+        Use a new key for each step.
 
     Returns:
       The new table.
 
     Example:
-      >>> jaxlp.set_rows(jnp.zeros(3, int), [1, 1, 3], [5, 6, 7]).tolist()
-      [0, 6, 0]
+      >>> jaxlp.set_rows(jnp.zeros(3, int), jnp.array([1, 1, 0]), jnp.array([5, 6, 7])).tolist()
+      [7, 6, 0]
     """
     return _set(*check_values(table, rows, values, key))
 
