@@ -35,7 +35,4 @@ class Embed(nnx.Embed):
             dtype = None
         if not are_floats(table.dtype, dtype):
             return super().__call__(inputs, out_sharding)
-        rows = jaxlp.embedding(table, inputs, dtype=dtype)
-        if out_sharding is None:
-            return rows
-        return jax.sharding.auto_axes(lambda rows: rows, out_sharding=out_sharding)(rows)
+        return jaxlp.embedding(table, inputs, dtype=dtype, out_sharding=out_sharding)

@@ -15,9 +15,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, F16, F32, F64, Size, is_symbolic, mesh_axes
+from jaxlp._core.types import BF16, F16, F32, F64, Size, is_symbolic, mesh_axes, plainly_typed
 
 Data: TypeAlias = ArrayLike | Sequence["Data"]
+Sharding: TypeAlias = jax.P | jax.NamedSharding
 
 MAX_COUNT = 2**31 - 1
 FLOATS = (BF16, F16, F32, F64)
@@ -54,12 +55,18 @@ def specifies(
         def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             bound = inspect.signature(public).bind(*args, **kwargs)
             bound.apply_defaults()
-            return specification(**bound.arguments)  # type: ignore[return-value]
+            # Few of `jax.numpy`'s functions take `reduced` arrays.
+            plain = {name: _without_reduced(value) for name, value in bound.arguments.items()}
+            return specification(**plain)  # type: ignore[return-value]
 
         run.__module__ = "jaxlp.reference"
         return run
 
     return decorate
+
+
+def _without_reduced(value: object) -> object:
+    return jax.tree.map(lambda x: plainly_typed(x) if isinstance(x, Array) else x, value)
 
 
 def are_floats(*dtypes: DTypeLike | None) -> bool:
@@ -84,10 +91,7 @@ def numeric_array(name: str, value: Data) -> Array:
         raise TypeError(f"{name} must be a numeric array; got {type(value).__name__}") from error
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise TypeError(f"{name} must be a numeric array; got {array.dtype}")
-    spec = jax.typeof(array).sharding.spec
-    if spec.reduced or spec.unreduced:
-        raise ValueError(f"{name} must have no reduced or unreduced mesh axes; got {spec}")
-    return array
+    return plainly_typed(array)
 
 
 def real_array(name: str, value: Data) -> Array:
@@ -103,8 +107,14 @@ def float_array(name: str, value: Data) -> Array:
     return array
 
 
-def matrix(name: str, value: Data) -> Array:
+def parameter(name: str, value: Data) -> Array:
+    """Floats that only operations read. So they can stay `reduced`, and their gradient unsummed."""
     array = float_array(name, value)
+    return value if isinstance(value, Array) and jax.typeof(value).sharding.spec.reduced else array
+
+
+def matrix(name: str, value: Data) -> Array:
+    array = parameter(name, value)
     if array.ndim != 2:
         raise ValueError(f"{name} must be a matrix; got shape {array.shape}")
     check_count(name, array.shape[0], "rows")
@@ -170,6 +180,26 @@ def choice(name: str, value: object, *choices: str) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
     return value
+
+
+def sharding(name: str, value: Sharding | None, ndim: int) -> jax.NamedSharding | None:
+    """For an array with `ndim` axes. The result's spec has an entry for each."""
+    if value is None:
+        return None
+    if isinstance(value, jax.P):
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.empty:
+            raise ValueError(f"{name} must be a NamedSharding where no mesh is set; got {value}")
+        value = jax.NamedSharding(mesh, value)
+    if not isinstance(value, jax.NamedSharding):
+        raise TypeError(f"{name} must be a PartitionSpec, a NamedSharding or None; got {value!r}")
+    entries = value.spec.partitions
+    if len(entries) > ndim:
+        raise ValueError(f"{name} must have at most {ndim} entries; got {value.spec}")
+    if any(axis in value.mesh.manual_axes for entry in entries for axis in mesh_axes(entry)):
+        raise ValueError(f"{name} must name no axis of an enclosing shard_map; got {value.spec}")
+    padding = [None] * (ndim - len(entries))
+    return value.update(spec=value.spec.update(partitions=(*entries, *padding)))
 
 
 def vocabulary(vocab_axis_name: Hashable, length: Size) -> Split:

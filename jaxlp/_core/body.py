@@ -129,6 +129,11 @@ class Body:
         """The derivatives that have been taken to get this body, first to last."""
         return ()
 
+    @property
+    def gradients_of(self) -> Mapping[str, str]:
+        """For each result that is a gradient, or the tangent of one, the input that it is like."""
+        return {}
+
 
 def added(arrays: Arrays, totals: Mapping[str, Array | None]) -> Arrays:
     return arrays | {
@@ -183,6 +188,10 @@ class Jvp(Derivative):
         results = self.inner.results
         return self._joined(results, {n: dtype for n, dtype in results.items() if is_float(dtype)})
 
+    @property
+    def gradients_of(self) -> Mapping[str, str]:
+        return self._joined(self.inner.gradients_of, self.inner.gradients_of)
+
     def step(self, chunk: Chunk, x: Arrays, totals: Arrays) -> Arrays:
         x, dx = self.marker.parted(x)
         totals, d_totals = self.marker.parted(totals)
@@ -206,6 +215,10 @@ class Vjp(Derivative):
     @property
     def results(self) -> DTypes:
         return self._joined(self.inner.results, dict(self.gradients))
+
+    @property
+    def gradients_of(self) -> Mapping[str, str]:
+        return self._joined(self.inner.gradients_of, {name: name for name, _ in self.gradients})
 
     def step(self, chunk: Chunk, x: Arrays, totals: Arrays) -> Arrays:
         x, cotangents = self.marker.parted(x)

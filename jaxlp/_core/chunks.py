@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added, origin
+from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added
 from jaxlp._core.chunk_size import choose_chunk_size, packing_pays, tail_size
 from jaxlp._core.signature import Axes, Shard, Sizes
 from jaxlp._core.split import Split
 from jaxlp._core.types import (
-    BF16,
     Arrays,
     Size,
     is_float,
@@ -34,7 +33,7 @@ def run(
     axes: Mapping[str, Axes],
     x: Arrays,
 ) -> Arrays:
-    """`axes` names the axes of each input and result."""
+    """This device's terms of the results. `axes` names the axes of each input and result."""
     leading = axes[KEPT]
     per_token = tuple(name for name in axes if name == KEPT or body.is_per_token(name))
     # A mapped axis is one more axis of tokens if just the per-token arrays have it.
@@ -64,22 +63,8 @@ def run(
 
     plan = _Plan(body, chunk, axes, sizes, per_token, tokens, size)
     results = plan.over_examples(examples, prepared, {})
-    return {name: _finished(body, shard, name, axes[name], results[name], x) for name in results}
-
-
-def _finished(body: Body, shard: Shard, name: str, axes: Axes, array: Array, x: Arrays) -> Array:
-    """Takes off what `prepare` added, and sums over the devices."""
-    dtype = body.results[name]
-    array = jax.lax.slice(array, (0,) * array.ndim, shard.shape(axes))
-    if VOCABULARY not in axes:
-        array = shard.sum(array, [VOCABULARY])
-    tokens = [axis for axis in shard.layout if axis != VOCABULARY and axis not in axes]
-    if shard.mesh_axes(tokens):
-        # A gradient crosses in its primal's dtype. But one that is kept wide has yet to meet its
-        # loss scale, which fp16 would need.
-        primal = x.get(origin(name), array)
-        array = shard.sum(array.astype(BF16 if primal.dtype == BF16 else dtype), tokens)
-    return array.astype(dtype)
+    # This takes off what `prepare` added.
+    return {n: jax.lax.slice(y, (0,) * y.ndim, shard.shape(axes[n])) for n, y in results.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,12 @@ from jax.interpreters import ad
 
 from jaxlp._core import chunks
 from jaxlp._core.batch import Batch, Mapped
-from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Body, Derivative, Jvp, Vjp
+from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Body, Derivative, Jvp, Vjp, origin
 from jaxlp._core.modes import TwoModes
 from jaxlp._core.partitioning import ShardedOperation
-from jaxlp._core.signature import Axes, Result, Shard, Signature, token_axes
+from jaxlp._core.signature import Axes, Result, Shard, Signature, Sum, token_axes
 from jaxlp._core.split import Split
-from jaxlp._core.types import Arrays, Types, omit
+from jaxlp._core.types import BF16, Arrays, Types, gradient_spec, is_float, omit, sum_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Loop(ShardedOperation, TwoModes):
             raise ValueError(f"the body's `axes` must name each input; it lacks {list(unknown)}")
         ndim = x[KEPT].ndim
         operands = {name: self.axes(name, ndim) for name in (*self.body.axes, KEPT) if name in x}
-        results = {n: Result(self.axes(n, ndim), dtype) for n, dtype in self.body.results.items()}
+        results = {name: self._result(name, x) for name in self.body.results}
         # Splitting any other axis would send intermediates between devices.
         declared = [self.body.axes[name] for name in omit(x, [KEPT])]
         others = sorted({axis for axes in declared for axis in axes} - {TOKENS, VOCABULARY})
@@ -67,6 +67,22 @@ class Loop(ShardedOperation, TwoModes):
             whole += (VOCABULARY,)
         new_sizes = self.body.underived.new_sizes
         return Signature(operands, results, (*whole, *new_sizes), moves, new_sizes)
+
+    def _result(self, name: str, x: Types) -> Result:
+        ndim = x[KEPT].ndim
+        axes = self.axes(name, ndim)
+        dtype = self.body.results[name]
+        lacking = tuple(axis for axis in (*token_axes(ndim), VOCABULARY) if axis not in axes)
+        crossing = sum_dtype(dtype) if is_float(dtype) else dtype
+        if VOCABULARY in axes:
+            # A head's gradient crosses in the head's dtype. But one that is kept wide has yet to
+            # meet its loss scale, which fp16 would need.
+            is_bf16 = origin(name) in x and x[origin(name)].dtype == BF16
+            crossing = BF16 if is_bf16 else dtype
+        result = Result(axes, dtype, Sum(lacking, crossing))
+        if name in self.body.gradients_of:
+            return result._replace(spec=gradient_spec(x[self.body.gradients_of[name]]))
+        return result._replace(internal=VOCABULARY in axes and self.body.is_per_token(name))
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         axes = {name: self.axes(name, x[KEPT].ndim) for name in (*x, *self.body.results)}

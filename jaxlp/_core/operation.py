@@ -19,13 +19,14 @@ from jaxlp._core.types import (
     NO_MESH,
     Arrays,
     Types,
+    gradient_spec,
     is_float,
     mesh_of,
     omit,
     pick,
-    resharded,
     varying_axes,
     varying_over,
+    with_spec,
 )
 
 Function = Callable[[Arrays], Arrays]
@@ -189,7 +190,7 @@ def _transpose(
 
 
 def _typed_like(primal: ShapedArray, cotangent: Array) -> Array:
-    return resharded(cotangent.astype(primal.dtype), tuple(primal.sharding.spec))
+    return with_spec(cotangent.astype(primal.dtype), gradient_spec(primal))
 
 
 def _batch(

@@ -11,11 +11,10 @@
 import dataclasses
 import functools
 import hashlib
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +25,12 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh
 
 from jaxlp._core import backends
+from jaxlp._core.layout import Placement
 from jaxlp._core.operation import Function, Operation, by_name
-from jaxlp._core.signature import Axes, Layout, Shard, Signature, spec_for
-from jaxlp._core.types import F64, NO_MESH, Arrays, MeshAxes, Spec, Types, mesh_of, pick
+from jaxlp._core.signature import Axes, Layout, Shard, Signature
+from jaxlp._core.split import once
+from jaxlp._core.transfer import Transfer, spec_from
+from jaxlp._core.types import F64, NO_MESH, Arrays, Types, mesh_of, pick, plainly_typed, with_spec
 
 
 class ShardedOperation(Operation):
@@ -42,18 +44,16 @@ class ShardedOperation(Operation):
         raise NotImplementedError
 
     def result_types(self, types: Types) -> Types:
-        signature = self.signature(types)
-        sizes = signature.sizes(types)
-        layout = _explicit_layout(signature, types)
+        placement = Placement.of_types(self.signature(types), types)
         any_operand = next(iter(types.values()))  # They all vary over the same mesh axes.
         return {
             name: any_operand.update(
-                shape=tuple(sizes[axis] for axis in axes),
-                dtype=dtype,
-                sharding=jax.NamedSharding(mesh_of(types), spec_for(axes, layout)),
+                shape=placement.shape(result.axes),
+                dtype=result.dtype,
+                sharding=jax.NamedSharding(placement.mesh, placement.results[name]),
                 weak_type=False,
             )
-            for name, (axes, dtype) in signature.results.items()
+            for name, result in placement.signature.results.items()
         }
 
     def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
@@ -64,7 +64,14 @@ class ShardedOperation(Operation):
         exported = ctx.module_context.lowering_parameters.for_export
         call = _Call(self, signature, x, Shard(kernels, platform, exported, signature.sizes(x)))
         route = _choose_route(call, ctx.module_context.axis_context)
-        return lambda operands: route(call, pick(operands, call.operands))
+        specs = Placement.of_types(signature, x).results
+
+        def run(operands: Arrays) -> Arrays:
+            plain = {name: plainly_typed(operands[name]) for name in call.operands}
+            found = route(call, plain)
+            return {name: with_spec(array, specs[name]) for name, array in found.items()}
+
+        return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +91,17 @@ class _Call:
     def results(self) -> dict[str, Axes]:
         return {name: result.axes for name, result in self.signature.results.items()}
 
-    def run(self, shard: Shard, operands: Arrays) -> Arrays:
+    def run(self, layout: Layout, operands: Arrays) -> Arrays:
+        """One device's results, or its terms of them."""
+        dtypes = {name: result.dtype_in(layout) for name, result in self.signature.results.items()}
+        shard = dataclasses.replace(self.whole, layout=layout, dtypes=dtypes)
         empty = {
             name: jnp.zeros(shard.shape(self.signature.operands[name]), type_.dtype)
             for name, type_ in self.types.items()
             if name not in operands
         }
-        return pick(self.operation.run(shard, operands | empty), self.results)
+        found = self.operation.run(shard, operands | empty)
+        return {name: found[name].astype(dtype) for name, dtype in dtypes.items()}
 
 
 def _kernels_for(platform: str | None, ctx: mlir.LoweringRuleContext) -> ModuleType | None:
@@ -135,42 +146,42 @@ def _choose_route(call: _Call, context: Any) -> Callable[[_Call, Arrays], Arrays
     if call.whole.platform is None:  # TPUs do not compile `custom_partitioning`.
         return _left_to_xla
     if in_manual:
-        obstacle = "inside a shard_map that leaves Auto axes open"
+        # The callback is told how many parts an array has there, but not on which mesh axes.
+        auto = ", ".join(repr(name) for name in mesh.auto_axes if name in open_axes)
+        obstacle = f"inside a shard_map that leaves Auto axes open ({auto})"
+        remedy = "Make those axes Explicit, or add them to its axis_names."
     elif call.whole.exported:
         obstacle = "when exported for a mesh with Auto axes"
+        remedy = "Make the axes Explicit."
     elif not jax.config.values.get("jax_use_shardy_partitioner", True):
         obstacle = "on Auto mesh axes with the Shardy partitioner turned off"
+        remedy = "Turn it on, or make the axes Explicit."
     else:
         return _auto
     if call.whole.kernels:
-        warn_once(obstacle)
+        warn_once(f"{obstacle}, so XLA partitions that code by itself. {remedy}")
     return _left_to_xla
 
 
 def _direct(call: _Call, operands: Arrays) -> Arrays:
-    return call.run(call.whole, operands)
+    return call.run({}, operands)
 
 
 def _left_to_xla(call: _Call, operands: Arrays) -> Arrays:
-    return call.run(dataclasses.replace(call.whole, kernels=None), operands)
-
-
-def _explicit_layout(signature: Signature, types: Types) -> Layout:
-    present = pick(types, signature.operands)
-    specs = [(signature.operands[name], tuple(t.sharding.spec)) for name, t in present.items()]
-    return signature.layout(specs, mesh_of(types), signature.sizes(types))
+    whole = dataclasses.replace(call.whole, kernels=None)
+    return _direct(dataclasses.replace(call, whole=whole), operands)
 
 
 def _explicit(call: _Call, operands: Arrays) -> Arrays:
-    layout = _explicit_layout(call.signature, call.types)
-    mesh = mesh_of(call.types)
-    in_specs = {name: spec_for(axes, layout) for name, axes in call.operands.items()}
+    placement = Placement.of_types(call.signature, call.types)
+    program = _PerShard(call, placement)
+    in_specs = pick(program.operand_specs, operands)
     per_shard = jax.shard_map(
-        functools.partial(call.run, dataclasses.replace(call.whole, layout=layout)),
-        mesh=mesh,
+        program,
+        mesh=placement.mesh,
         in_specs=(in_specs,),
-        out_specs={name: spec_for(axes, layout) for name, axes in call.results.items()},
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        out_specs=program.result_specs,
+        axis_names=set(placement.mesh.axis_names) - set(placement.mesh.manual_axes),
         check_vma=False,
     )
     return per_shard(jax.sharding.reshard(operands, in_specs))
@@ -200,66 +211,71 @@ def _rule(call: _Call) -> str:
     return f"{listed('operand', call.operands)} -> {listed('result', call.results)}"
 
 
-class _Placement(NamedTuple):
-    """How XLA is to shard one array, and the `all_to_all` that then gives it the layout, if any."""
-
-    spec: jax.P
-    mesh_axes: MeshAxes = ()
-    split_outside: int = 0
-    split_inside: int = 0
-
-    def enter(self, array: Array) -> Array:
-        return self._exchange(array, self.split_inside, self.split_outside)
-
-    def leave(self, array: Array) -> Array:
-        return self._exchange(array, self.split_outside, self.split_inside)
-
-    def _exchange(self, array: Array, split: int, joined: int) -> Array:
-        if not self.mesh_axes:
-            return array
-        return jax.lax.all_to_all(array, self.mesh_axes, split, joined, tiled=True)
-
-
-def _place(call: _Call, mesh: Mesh, layout: Layout, axes: Axes, spec: Spec) -> _Placement:
-    """Left to itself, XLA may gather a whole array to make one of the signature's moves."""
-    for source, target in call.signature.moves.items():
-        names = layout.get(target, ())
-        if not names or source not in axes or target not in axes:
-            continue
-        parts = math.prod(mesh.shape[name] for name in names)
-        even = all(call.whole.sizes[axis] % parts == 0 for axis in (source, target))
-        before = spec_for(axes, {**layout, source: names, target: ()})
-        if even and jax.P(*spec) == before:
-            return _Placement(before, names, axes.index(source), axes.index(target))
-    return _Placement(spec_for(axes, layout))
-
-
 def _partition(
     call: _Call,
     mesh: Mesh,
     operand_types: Sequence[jax.ShapeDtypeStruct],
     result_types: Sequence[jax.ShapeDtypeStruct],
 ) -> tuple[Mesh, Callable[..., list[Array]], object, object]:
-    def specs(
-        arrays: dict[str, Axes], types: Sequence[jax.ShapeDtypeStruct]
-    ) -> dict[str, tuple[Axes, Spec]]:
-        named = by_name(list(arrays), types)
-        return {name: (axes, tuple(named[name].sharding.spec)) for name, axes in arrays.items()}
-
-    operands = specs(call.operands, operand_types)
-    results = specs(call.results, result_types)
-    layout = call.signature.layout([*operands.values(), *results.values()], mesh, call.whole.sizes)
-    entering = {name: _place(call, mesh, layout, *wish) for name, wish in operands.items()}
-    leaving = {name: _place(call, mesh, layout, *wish) for name, wish in results.items()}
+    operands = by_name(list(call.operands), [type_.sharding.spec for type_ in operand_types])
+    results = by_name(list(call.results), [type_.sharding.spec for type_ in result_types])
+    program = _PerShard(call, Placement(call.signature, call.types, mesh, operands, results))
 
     def per_shard(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(NO_MESH):
-            x = {
-                n: entering[n].enter(array) for n, array in by_name(list(operands), arrays).items()
-            }
-            found = call.run(dataclasses.replace(call.whole, layout=layout), x)
-            return [placement.leave(found[name]) for name, placement in leaving.items()]
+            found = program(by_name(list(operands), arrays))
+        return [found[name] for name in results]
 
-    operand_shardings = tuple(jax.NamedSharding(mesh, p.spec) for p in entering.values())
-    result_shardings = [jax.NamedSharding(mesh, p.spec) for p in leaving.values()]
+    operand_shardings = tuple(jax.NamedSharding(mesh, program.operand_specs[n]) for n in operands)
+    result_shardings = [jax.NamedSharding(mesh, program.result_specs[n]) for n in results]
     return mesh, per_shard, result_shardings, operand_shardings
+
+
+class _PerShard:
+    """What each device runs: its operands' way into the cheapest layout, the call, and the way out.
+
+    Gathers and slices are left to XLA, which shares them between calls. Left to itself, it may
+    gather a whole array in place of an exchange, and sum one in place of a scatter.
+    """
+
+    def __init__(self, call: _Call, placement: Placement) -> None:
+        self.call = call
+        self.layout = placement.cheapest_layout()
+        self.unreduced = {name: spec.unreduced for name, spec in placement.results.items()}
+
+        def is_ours(transfer: Transfer, axes: Axes) -> bool:
+            kinds = {step.kind for step in transfer.steps}
+            even = transfer.is_even(placement.shape(axes), placement.mesh.shape)
+            return even and bool(kinds & {"exchange", "scatter"})
+
+        self.entering: dict[str, Transfer] = {}
+        for name, axes in call.operands.items():
+            transfer = placement.entering(name, self.layout)
+            arrived = dataclasses.replace(transfer, source=transfer.target)
+            self.entering[name] = transfer if is_ours(transfer, axes) else arrived
+        self.leaving: dict[str, Transfer] = {}
+        for name, axes in call.results.items():
+            transfer = placement.leaving(name, self.layout)
+            only_summed = dataclasses.replace(transfer, target=transfer.source)
+            ours = is_ours(transfer, axes) or self.unreduced[name]
+            self.leaving[name] = transfer if ours else only_summed
+
+    @property
+    def operand_specs(self) -> dict[str, jax.P]:
+        return {name: spec_from(transfer.source) for name, transfer in self.entering.items()}
+
+    @property
+    def result_specs(self) -> dict[str, jax.P]:
+        return {n: spec_from(way.target, self.unreduced[n]) for n, way in self.leaving.items()}
+
+    def __call__(self, operands: Arrays) -> Arrays:
+        x = {name: self.entering[name].apply(array) for name, array in operands.items()}
+        found = self.call.run(self.layout, x)
+        return {name: self._finished(name, array) for name, array in found.items()}
+
+    def _finished(self, name: str, array: Array) -> Array:
+        result = self.call.signature.results[name]
+        array = self.leaving[name].apply(array).astype(result.dtype)
+        # Along these, each device has the whole value, but is to give a term of it.
+        copies = sorted(self.unreduced[name] - set(result.terms_along(self.layout)), key=str)
+        return once(tuple(copies), array)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh
 
 from jaxlp._core.split import Split
-from jaxlp._core.types import MeshAxes, Shape, Size, Spec, Types, mesh_axes
+from jaxlp._core.types import NO_SPEC, MeshAxes, Shape, Size, Types
 
 Axes = tuple[str, ...]  # A name for each axis of an array.
 Sizes = Mapping[str, Size]
@@ -24,13 +23,39 @@ def token_axes(count: int) -> Axes:
     return tuple(f"token{i}" for i in range(count))
 
 
-def spec_for(axes: Axes, layout: Layout) -> jax.P:
-    return jax.P(*(layout.get(axis) or None for axis in axes))
+def is_token_axis(axis: str) -> bool:
+    return axis.startswith("token")
+
+
+class Sum(NamedTuple):
+    """The devices that split the axes `over` each give a term, which crosses in `dtype`."""
+
+    over: Axes
+    dtype: np.dtype
 
 
 class Result(NamedTuple):
+    """One result of an operation.
+
+    Attributes:
+      sum: how the core adds it up. Without one, the operation gives every device the whole value.
+      spec: on Explicit mesh axes, that of its last axes. Any others follow the operands.
+      internal: no user sees its type, so it stays where it is made.
+    """
+
     axes: Axes
     dtype: np.dtype
+    sum: Sum | None = None
+    spec: jax.P = NO_SPEC
+    internal: bool = False
+
+    def terms_along(self, layout: Layout) -> MeshAxes:
+        over = self.sum.over if self.sum else ()
+        return tuple(name for axis in over for name in layout.get(axis, ()))
+
+    def dtype_in(self, layout: Layout) -> np.dtype:
+        """Of what one device gives."""
+        return self.sum.dtype if self.sum and self.terms_along(layout) else self.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +66,8 @@ class Signature:
       whole: axes that a kernel cannot take in parts.
       moves: more such axes, each with the axis that takes over its part of the mesh.
       new_sizes: of the axes that only results have.
-      hints: the Explicit sharding of those axes.
+      pinned: axes that keep their part of the mesh, even where moving them would be cheaper.
+      repeatable: summed axes with so little work that every device may do all of it.
     """
 
     operands: Mapping[str, Axes]
@@ -49,41 +75,14 @@ class Signature:
     whole: Axes = ()
     moves: Mapping[str, str] = dataclasses.field(default_factory=dict)
     new_sizes: Sizes = dataclasses.field(default_factory=dict)
-    hints: Mapping[str, Hashable] = dataclasses.field(default_factory=dict)
+    pinned: Axes = ()
+    repeatable: Axes = ()
 
     def sizes(self, types: Types) -> dict[str, Size]:
         sizes = dict(self.new_sizes)
         for name, type_ in types.items():
             sizes.update(zip(self.operands[name], type_.shape, strict=True))
         return sizes
-
-    def layout(
-        self, specs: Iterable[tuple[Axes, Spec]], mesh: AbstractMesh | Mesh, sizes: Sizes
-    ) -> Layout:
-        """Gives each mesh axis to at most one named axis, from the specs that arrays have now.
-
-        Tokens choose first. So under FSDP, where a table's rows and the tokens are on one mesh
-        axis, the table is gathered.
-        """
-        wishes = [wish for axes, spec in specs for wish in zip(axes, spec, strict=False)]
-        wishes += self.hints.items()
-
-        def turn(wish: tuple[str, Hashable]) -> tuple[bool, bool]:
-            axis, _ = wish
-            return not axis.startswith("token"), axis in self.moves
-
-        layout: dict[str, MeshAxes] = {}
-        for wisher, entry in sorted(wishes, key=turn):
-            axis = self.moves.get(wisher, wisher)
-            taken = set().union(*layout.values())
-            free = tuple(name for name in mesh_axes(entry) if name not in taken)
-            if not free or axis in layout or axis in self.whole:
-                continue
-            # Only Auto axes can split a size that they do not divide.
-            parts = math.prod(mesh.shape[name] for name in free if name in mesh.explicit_axes)
-            if axis == wisher or sizes[axis] % parts == 0:
-                layout[axis] = free
-        return layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +94,7 @@ class Shard:
       platform: "cpu", "cuda", or None for any other.
       exported: the program may run on another machine.
       sizes: the whole size of each named axis.
+      dtypes: in which to give each result, or this device's term of it.
     """
 
     kernels: ModuleType | None
@@ -102,6 +102,7 @@ class Shard:
     exported: bool
     sizes: Sizes
     layout: Layout = dataclasses.field(default_factory=dict)
+    dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
 
     def has_kernel(self, target: str, portable: bool = True) -> bool:
         """An exported function may use only a `portable` kernel, which every CPU has."""

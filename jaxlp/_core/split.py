@@ -10,6 +10,11 @@ from jaxlp._core.arithmetic import positions
 from jaxlp._core.types import MeshAxes, Shape, Size, varying_axes
 
 
+def once(axes: MeshAxes, array: Array) -> Array:
+    """Makes a value that every device along `axes` has into terms whose sum is that value."""
+    return jnp.where(jax.lax.axis_index(axes) == 0, array, 0) if axes else array
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """An axis, as one device sees it.
@@ -70,8 +75,7 @@ class Split:
         return jax.lax.pmax(constant, self.axes) if self.axes else constant
 
     def once(self, array: Array) -> Array:
-        """Makes a value that every device has into terms whose `sum` is that value."""
-        return jnp.where(jax.lax.axis_index(self.axes) == 0, array, 0) if self.axes else array
+        return once(self.axes, array)
 
     def agreed(self, array: Array, otherwise: float) -> Array:
         """A value that every device must share, with `otherwise` where they do not."""

@@ -12,7 +12,7 @@ from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Vjp
 from jaxlp._core.loop import Loop
 from jaxlp._core.modes import TwoModes
 from jaxlp._core.operation import Function
-from jaxlp._core.types import Arrays, Types, omit, resharded, spec_of, sum_dtype
+from jaxlp._core.types import Arrays, Types, omit, plainly_typed, resharded, spec_of, sum_dtype
 
 WEIGHTS = "weights"
 TOTAL = "total"
@@ -36,7 +36,7 @@ class Total(TwoModes):
         results = self.loop.result_types(omit(types, [WEIGHTS]))
         terms = results[self.term]
         mapped = len(self.loop.mapped)
-        sharding = terms.sharding.update(spec=jax.P(*tuple(terms.sharding.spec)[:mapped]))
+        sharding = terms.sharding.update(spec=jax.P(*terms.sharding.spec.partitions[:mapped]))
         return {**results, TOTAL: terms.update(shape=terms.shape[:mapped], sharding=sharding)}
 
     def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
@@ -104,7 +104,7 @@ class Total(TwoModes):
     def _inner_product(self, constant: Array, other: Array) -> Array:
         """For each example under `vmap`."""
         products = resharded(constant, spec_of(other)) * other.astype(constant.dtype)
-        return products.sum(range(len(self.loop.mapped), products.ndim))
+        return plainly_typed(products.sum(range(len(self.loop.mapped), products.ndim)))
 
     def _used(self, name: str, tangent: Array, kept: Array) -> Array:
         """Ignored tokens and padding have a zero gradient, which would still multiply a NaN."""

@@ -1,7 +1,7 @@
 """What JAX tracks in an array's type: its dtype, its sharding and its varying mesh axes."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 import jax
@@ -24,6 +24,7 @@ F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 INT32 = np.dtype(np.int32)
 NO_MESH = AbstractMesh((), ())
+NO_SPEC = jax.P()
 
 _Value = TypeVar("_Value")
 
@@ -87,7 +88,7 @@ def mesh_of(types: Types) -> AbstractMesh:
 
 
 def spec_of(array: Array) -> Spec:
-    return tuple(jax.typeof(array).sharding.spec)
+    return jax.typeof(array).sharding.spec.partitions
 
 
 def out_sharding(spec: Spec, *operands: Array) -> jax.NamedSharding | None:
@@ -105,6 +106,42 @@ def resharded(array: Array, spec: Spec = ()) -> Array:
     if sharding is None or spec_of(array) == spec:
         return array
     return jax.sharding.reshard(array, sharding)
+
+
+def with_spec(array: Array, spec: jax.P) -> Array:
+    """Like `resharded`, but with the `reduced` and `unreduced` mesh axes of `spec` too."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes or sharding.spec == spec:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=spec))
+
+
+def plainly_typed(array: Array) -> Array:
+    """Sums an array over its `unreduced` mesh axes, and its gradient over the `reduced` ones."""
+    return with_spec(array, jax.P(*spec_of(array)))
+
+
+def part_of(spec: jax.P, axes: Collection[Hashable]) -> jax.P:
+    """Without any other mesh axes."""
+    entries = (tuple(name for name in mesh_axes(x) if name in axes) for x in spec.partitions)
+    return spec.update(partitions=tuple(names or None for names in entries))
+
+
+def placed(array: Array, sharding: jax.NamedSharding | None) -> Array:
+    """Explicit mesh axes go into the array's type, and Auto ones into a constraint."""
+    if sharding is None:
+        return array
+    mesh, spec = sharding.mesh, sharding.spec
+    if mesh.explicit_axes:
+        array = jax.sharding.reshard(array, sharding.update(spec=part_of(spec, mesh.explicit_axes)))
+    if mesh.auto_axes:
+        auto = jax.P(*part_of(spec, mesh.auto_axes).partitions)
+        array = jax.lax.with_sharding_constraint(array, sharding.update(spec=auto))
+    return array
+
+
+def gradient_spec(primal: ShapedArray) -> jax.P:
+    return primal.to_ct_aval().sharding.spec
 
 
 def rows_at(array: Array, *index: Array) -> Array:

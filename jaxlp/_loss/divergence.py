@@ -12,7 +12,7 @@ from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.body import KEPT, VOCABULARY, Chunk, Derivative, DTypes, origin
 from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.total import TOTAL
-from jaxlp._core.types import F64, Arrays, Size, mesh_of, resharded, spec_of, sum_dtype
+from jaxlp._core.types import F64, Arrays, Size, mesh_of, resharded, spec_of, sum_dtype, with_spec
 from jaxlp._loss.arguments import check_divergence, check_reduction
 from jaxlp._loss.cross_entropy import weighted
 from jaxlp._loss.head import HeadBody
@@ -139,9 +139,8 @@ def _resized(source: Source, width: Size) -> Source:
         spec[axis] = None  # Its Explicit mesh axes might not divide the new width.
         padding = [(0, 0, 0)] * array.ndim
         padding[axis] = (0, width - array.shape[axis], 0)
-        arrays[name] = jax.lax.pad(
-            resharded(array, tuple(spec)), jnp.zeros((), array.dtype), padding
-        )
+        whole = with_spec(array, jax.P(*spec))
+        arrays[name] = jax.lax.pad(whole, jnp.zeros((), array.dtype), padding)
     classes = dataclasses.replace(source.classes, length=width)
     return dataclasses.replace(source, arrays=arrays, classes=classes)
 

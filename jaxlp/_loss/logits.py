@@ -13,7 +13,16 @@ from jax import Array
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.split import Split
-from jaxlp._core.types import F64, Arrays, Shape, is_symbolic, out_sharding, spec_of, sum_dtype
+from jaxlp._core.types import (
+    F64,
+    Arrays,
+    Shape,
+    is_symbolic,
+    out_sharding,
+    plainly_typed,
+    spec_of,
+    sum_dtype,
+)
 from jaxlp._loss.plain import shaped
 from jaxlp._loss.types import Projection, Shaping
 
@@ -155,7 +164,7 @@ class Source:
         rows = self.rows if kept is None else jnp.where(kept[..., None], self.rows, 0)
         if self.projection is None:
             return rows.astype(self.wide)
-        head = self.arrays["head"]
+        head = plainly_typed(self.arrays["head"])
         real = self.classes.is_real(head.shape, self.projection.class_axis("head"))
         head = _rounded(jnp.where(real, head, 0).astype(self.wide), self.projection.dtype)
         logits = jnp.einsum(
@@ -167,7 +176,7 @@ class Source:
         )
         if "bias" not in self.arrays:
             return logits
-        bias = self.arrays["bias"].astype(self.wide)
+        bias = plainly_typed(self.arrays["bias"]).astype(self.wide)
         return logits + jax.lax.broadcast_to_rank(bias, logits.ndim)
 
 
@@ -210,7 +219,7 @@ def _check_head(
         )
     arrays = {"hidden": hidden, "head": head}
     if bias is not None:
-        arrays["bias"] = arguments.float_array("bias", bias)
+        arrays["bias"] = arguments.parameter("bias", bias)
         if arrays["bias"].shape != (classes,):
             raise ValueError(f"bias must have shape ({classes},); got {arrays['bias'].shape}")
 

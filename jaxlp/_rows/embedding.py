@@ -7,7 +7,8 @@ import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.arguments import Data, Sharding, compiled
+from jaxlp._core.types import placed
 from jaxlp._rows.lookup import Lookup, check_lookup
 from jaxlp._rows.pool import Pool
 from jaxlp._rows.slots import own_ids
@@ -23,6 +24,7 @@ def embedding(
     max_norm: float | None = None,
     scale_grad_by_freq: bool = False,
     vocab_axis_name: Hashable | None = None,
+    out_sharding: Sharding | None = None,
 ) -> Array:
     """Looks up rows of a table.
 
@@ -72,15 +74,15 @@ def embedding(
         scale_grad_by_freq=scale_grad_by_freq,
         vocab_axis_name=vocab_axis_name,
     )
-    return _embed(table, ids, lookup)
+    return _embed(table, ids, lookup.placing(out_sharding, ids.ndim + 1))
 
 
 @compiled("lookup")
 def _embed(table: Array, ids: Array, lookup: Lookup) -> Array:
     ids = lookup.agreed(ids)
     if lookup.max_norm is None:
-        return lookup.rows(table, ids, lookup.dtype)
-    return _limited_rows(lookup, table, ids)
+        return placed(lookup.rows(table, ids, lookup.dtype), lookup.sharding)
+    return placed(_limited_rows(lookup, table, ids), lookup.sharding)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.types import resharded, spec_of, sum_dtype
+from jaxlp._core.arguments import Data, Sharding, compiled
+from jaxlp._core.types import placed, resharded, spec_of, sum_dtype
 from jaxlp._rows.bags import bags_of
 from jaxlp._rows.lookup import Lookup, check_lookup
 from jaxlp._rows.picks import merge_maxima
@@ -29,6 +29,7 @@ def embedding_bag(
     max_norm: float | None = None,
     scale_grad_by_freq: bool = False,
     vocab_axis_name: Hashable | None = None,
+    out_sharding: Sharding | None = None,
 ) -> Array:
     """Looks up bags of a table's rows, and pools each bag into one row.
 
@@ -86,6 +87,7 @@ def embedding_bag(
         vocab_axis_name=vocab_axis_name,
     )
     offsets, weights = check_bags(ids, offsets, weights, mode)
+    lookup = lookup.placing(out_sharding, ids.ndim + (offsets is not None))
     return _pool(table, ids, offsets, weights, mode, lookup)
 
 
@@ -139,11 +141,12 @@ def _pool(
 
     side = Side(lookup.padding_id)
     if not vocabulary.axes:
-        return Pool(mode, side, lookup.dtype, lookup.max_norm)(ids=ids, **x)["pooled"]
+        pool = Pool(mode, side, lookup.dtype, lookup.max_norm, lookup.spec(table))
+        return placed(pool(ids=ids, **x)["pooled"], lookup.sharding)
     ids, side = shared_out(vocabulary, ids, side)
     part = Pool(mode, side, wide, lookup.max_norm)(ids=ids, **x)
     if mode == "max":
         pooled, _ = merge_maxima(vocabulary.axes, part["pooled"], part["picks"])
     else:
         pooled = vocabulary.sum(part["pooled"])
-    return pooled.astype(lookup.dtype)
+    return placed(pooled.astype(lookup.dtype), lookup.sharding)

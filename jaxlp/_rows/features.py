@@ -84,8 +84,6 @@ def features_of(x: Mapping[str, Any], readings: Sequence[Reading]) -> list[Featu
 class BatchAxes:
     """Names for the axes of a batch. Leading axes of equal place and size share a name.
 
-    None is a token's name, so where a table and the batch are on one mesh axis, the table stays.
-
     Attributes:
       operands: the axes of each feature's ids, offsets and weights.
       bags: the axes of each feature's bags.
@@ -101,7 +99,7 @@ class BatchAxes:
         names: dict[tuple[int, Size], str] = {}
         for i, bags in enumerate(batch):
             places = enumerate(bags.ids.shape[:-1])
-            leading = tuple(names.setdefault(place, f"example{len(names)}") for place in places)
+            leading = tuple(names.setdefault(place, f"token{len(names)}") for place in places)
             self.operands[f"ids{i}"] = self.operands[f"weights{i}"] = (*leading, f"slots{i}")
             self.operands[f"offsets{i}"] = (*leading, f"bounds{i}")
             self.inner += (f"slots{i}", f"bounds{i}", f"bags{i}")

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import F32, Arrays, Size, resharded, spec_of
+from jaxlp._core.types import F32, Arrays, Size, resharded, spec_of, with_spec
 from jaxlp._rows.plain_bags import striped
 from jaxlp._rows.rounding import noise
 from jaxlp._rows.types import BAD_ID, PADDING, Feature
@@ -64,7 +64,8 @@ class Group:
         return joined.reshape(-1, STRIPES, self.width).swapaxes(0, 1).reshape(joined.shape)
 
     def unpacked(self, matrix: Array) -> Arrays:
-        stripes = resharded(matrix, (None, spec_of(matrix)[1])).reshape(STRIPES, -1, self.width)
+        whole_rows = with_spec(matrix, jax.P(None, spec_of(matrix)[1]))
+        stripes = whole_rows.reshape(STRIPES, -1, self.width)
         arrays = {}
         for name, span in self.spans().items():
             turns = stripes[:, span.start // STRIPES : math.ceil(span.stop / STRIPES)]

@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data
+from jaxlp._core.arguments import Data, Sharding
 from jaxlp._core.split import Split
-from jaxlp._core.types import sum_dtype
+from jaxlp._core.types import NO_SPEC, part_of, sum_dtype
 from jaxlp._rows.scaling import limit_norm, scale_tangent
 from jaxlp._rows.slots import own_ids
 from jaxlp._rows.sums import Gather, SumRows
@@ -26,6 +26,19 @@ class Lookup:
     max_norm: float | None
     scale_grad_by_freq: bool
     vocabulary: Split
+    sharding: jax.NamedSharding | None = None
+
+    def placing(self, out_sharding: Sharding | None, ndim: int) -> "Lookup":
+        """With the caller's wish for a result that has `ndim` axes."""
+        checked = arguments.sharding("out_sharding", out_sharding, ndim)
+        return dataclasses.replace(self, sharding=checked)
+
+    def spec(self, table: Array) -> jax.P:
+        """For the operation that gives the result, so that it can send each part straight there."""
+        mesh = jax.typeof(table).sharding.mesh
+        if self.sharding is None or self.sharding.mesh.abstract_mesh != mesh:
+            return NO_SPEC
+        return part_of(self.sharding.spec, mesh.explicit_axes) if mesh.explicit_axes else NO_SPEC
 
     def is_kept(self, ids: Array) -> Array:
         """Whether each id is anything but padding."""
@@ -45,7 +58,8 @@ class Lookup:
         adjusted = self.max_norm is not None or self.scale_grad_by_freq
         wide = sum_dtype(table.dtype, dtype) if adjusted else dtype
         own, side = self.own(ids, read_padding=True)
-        rows = Gather(side, wide)(table=table, ids=own)["rows"]
+        spec = NO_SPEC if adjusted or self.vocabulary.axes else self.spec(table)
+        rows = Gather(side, wide, spec=spec)(table=table, ids=own)["rows"]
         if self.vocabulary.axes and self.padding_id is not None:
             rows = jnp.where(self.is_kept(ids)[..., None], rows, jax.lax.stop_gradient(rows))
         rows = self.vocabulary.sum(rows)

@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
-from jaxlp._core.signature import Axes, Result, Shard, Signature, token_axes
-from jaxlp._core.types import INT32, Arrays, MeshAxes, Size, Spec, Types, sum_dtype
+from jaxlp._core.signature import Axes, Result, Shard, Signature, Sum, token_axes
+from jaxlp._core.types import INT32, Arrays, MeshAxes, Size, Types, gradient_spec, sum_dtype
 from jaxlp._rows import bag_kernels, plain, plain_bags
 from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
@@ -57,7 +57,9 @@ class Pick(ShardedOperation):
     def signature(self, x: Types) -> Signature:
         axes = _axes(x)
         operands = {"table": matrix_axes(x["table"].shape, "rows"), **axes}
-        return Signature(operands, {"pooled": Result(axes["picks"], self.dtype)}, whole=("bags",))
+        terms = Sum(("rows", axes["ids"][-1]), self.dtype)  # It is exact: one term is not zero.
+        pooled = Result(axes["picks"], self.dtype, terms)
+        return Signature(operands, {"pooled": pooled}, whole=("bags",))
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         ids, side = on_shard(shard, "rows", x["ids"], self.side)
@@ -72,15 +74,14 @@ class Pick(ShardedOperation):
         pooled = plain_bags.pick_elements(x["table"], of_pick(ids, -1), side)
         if "weights" in x:
             pooled = pooled.astype(x["weights"].dtype) * of_pick(x["weights"], 0)
-        # The sum is exact in any dtype: one term is not zero.
-        return {"pooled": shard.sum(pooled.astype(self.dtype), ["rows", token_axes(ids.ndim)[-1]])}
+        return {"pooled": pooled}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         return self(**x), self(**x | {"table": dx["table"]}) if "table" in dx else {}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         table = linear["table"]
-        spec = tuple(table.sharding.spec)[-2:]
+        spec = gradient_spec(table)
         spread = Spread(self.side, table.ndim - 2, table.shape[-2], table.dtype, spec)
         return spread(**known, **cotangents)
 
@@ -97,16 +98,18 @@ class Spread(ShardedOperation):
     stack_ndim: int
     rows: Size
     dtype: np.dtype
-    spec: Spec
+    spec: jax.P
 
     def signature(self, x: Types) -> Signature:
         axes = _axes(x)
+        summed = axes["ids"][self.stack_ndim :]
+        table = (*token_axes(self.stack_ndim), "rows", "width")
         return Signature(
             {"pooled": axes["picks"], **axes},
-            {"table": Result((*token_axes(self.stack_ndim), "rows", "width"), self.dtype)},
+            {"table": Result(table, self.dtype, Sum(summed, self.dtype), self.spec)},
             whole=("bags",),
             new_sizes={"rows": self.rows},
-            hints=dict(zip(("rows", "width"), self.spec, strict=False)),
+            repeatable=summed,
         )
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
@@ -119,8 +122,7 @@ class Spread(ShardedOperation):
         def sum_into(sink: Sink) -> Array:
             return bag_kernels.spread_picks(shard, source, picks, sink, x.get("weights"))
 
-        sums = summed_into(shard, sink, sum_into)
-        return {"table": shard.sum(sums, slots[self.stack_ndim :])}
+        return {"table": summed_into(shard, sink, sum_into)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         return self(**x), self(**x | {"pooled": dx["pooled"]}) if "pooled" in dx else {}

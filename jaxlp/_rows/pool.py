@@ -12,9 +12,9 @@ from jax.interpreters import ad
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
-from jaxlp._core.signature import Result, Shard, Signature, token_axes
+from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
 from jaxlp._core.split import Split
-from jaxlp._core.types import INT32, Arrays, Types, pick, sum_dtype
+from jaxlp._core.types import INT32, NO_SPEC, Arrays, Types, pick, sum_dtype, with_spec
 from jaxlp._rows import bag_kernels, plain, scaling
 from jaxlp._rows.bags import bags_of
 from jaxlp._rows.picks import Pick, merge_maxima
@@ -29,12 +29,14 @@ class Pool(ShardedOperation):
 
     `rates` scale each slot's derivative in the table. The mode "max" also gives `picks`, which
     picks.py describes. The derivatives are those of `in_steps`, which has the same values.
+    `spec` is as in `Result`.
     """
 
     mode: str
     side: Side
     dtype: np.dtype
     max_norm: float | None = None
+    spec: jax.P = NO_SPEC
 
     def signature(self, x: Types) -> Signature:
         slots = slot_axes(x["ids"].shape)
@@ -45,7 +47,8 @@ class Pool(ShardedOperation):
             **dict.fromkeys(("ids", "weights", "rates"), slots),
             "offsets": (*slots[:-1], "offsets"),
         }
-        results = {"pooled": Result(pooled, self.dtype)}
+        terms = None if self.mode == "max" else Sum(("rows", slots[-1]), sum_dtype(self.dtype))
+        results = {"pooled": Result(pooled, self.dtype, terms, self.spec)}
         if self.mode == "max":
             results["picks"] = Result(pooled, INT32)
         return Signature(operands, results, whole=("offsets", "bags"), new_sizes=bags)
@@ -73,10 +76,10 @@ class Pool(ShardedOperation):
         if self.mode == "max":
             found = bag_kernels.max_rows(shard, table, feature, side, dtype, shrinks)
             maxima, picks = merge_maxima(parts, *found)
-            return {"pooled": maxima.astype(self.dtype), "picks": picks}
+            return {"pooled": maxima, "picks": picks}
         features = [feature._replace(mode=self.mode)]
         (pooled,) = bag_kernels.pool_rows(shard, table, features, side, dtype, shrinks)
-        return {"pooled": shard.sum(pooled, ["rows", last]).astype(self.dtype)}
+        return {"pooled": pooled}
 
     def in_steps(self, constants: Arrays, moving: Arrays) -> Array:
         """`pooled`, from operations that have derivatives. A bag that is not sound is 0 here."""
@@ -122,7 +125,7 @@ class Pool(ShardedOperation):
             return y, {}
         in_steps = functools.partial(self.in_steps, x | pick(y, ["picks"]))
         _, tangent = jax.jvp(in_steps, (pick(x, dx),), (dx,))
-        return y, {"pooled": tangent}
+        return y, {"pooled": with_spec(tangent, jax.typeof(y["pooled"]).sharding.spec)}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         is_linear = self.mode == "sum" or (self.mode != "max" and "weights" not in linear)

@@ -14,8 +14,8 @@ from jax.interpreters import ad
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
-from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.types import INT32, Arrays, Types, pick, resharded, spec_of, sum_dtype
+from jaxlp._core.signature import Result, Shard, Signature, Sum
+from jaxlp._core.types import INT32, Arrays, Types, pick, resharded, sum_dtype
 from jaxlp._rows import bag_kernels
 from jaxlp._rows.features import (
     Bags,
@@ -37,16 +37,7 @@ def pool_features(
 ) -> list[Array]:
     operands = as_operands(batch, sum_dtype(table.dtype, dtype))
     found = PoolFeatures(readings, dtype)(table=table, **operands)
-    pooled = listed("pooled", found, len(batch))
-    return [_placed_like(bags.ids, x) for bags, x in zip(batch, pooled, strict=True)]
-
-
-def _placed_like(ids: Array, pooled: Array) -> Array:
-    """On Explicit mesh axes, the bags return to where their ids are."""
-    lists = spec_of(ids)[:-1]
-    if not any(lists) or lists == spec_of(pooled)[: len(lists)]:
-        return pooled
-    return resharded(pooled, lists)
+    return listed("pooled", found, len(batch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +50,14 @@ class PoolFeatures(ShardedOperation):
     def signature(self, x: Types) -> Signature:
         axes = BatchAxes(features_of(x, self.readings))
         table = (*axes.bags[0][: x["table"].ndim - 2], "rows", "width")
-        results = [Result((*bags, "width"), self.dtype) for bags in axes.bags]
-        operands = {"table": table, **axes.operands}
+        terms = Sum(("rows",), sum_dtype(self.dtype))
+        results = [Result((*bags, "width"), self.dtype, terms) for bags in axes.bags]
         return Signature(
-            operands, numbered("pooled", results), axes.inner, new_sizes=axes.new_sizes
+            {"table": table, **axes.operands},
+            numbered("pooled", results),
+            whole=axes.inner,
+            new_sizes=axes.new_sizes,
+            pinned=("rows", "width"),
         )
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
@@ -80,7 +75,7 @@ class PoolFeatures(ShardedOperation):
             ids, side = shared_out(rows, stored.ids, Side(PADDING), is_own=True)
             own.append(stored._replace(ids=ids))
         parts = bag_kernels.pool_rows(shard, x["table"], own, side, sum_dtype(self.dtype))
-        return numbered("pooled", [rows.sum(part).astype(self.dtype) for part in parts])
+        return numbered("pooled", parts)
 
     def by_mode(self, constants: Arrays, moving: Arrays) -> Arrays:
         """The same results from one list of bags a mode, so that features share a gradient."""
@@ -93,7 +88,9 @@ class PoolFeatures(ShardedOperation):
             found = _pool_as_one_list(table, list(chosen.values()), self.dtype)
             pooled |= {f"pooled{i}": bags for i, bags in zip(chosen, found, strict=True)}
         types = self.result_types(jax.tree.map(jax.typeof, x))
-        return {name: resharded(pooled[name], tuple(t.sharding.spec)) for name, t in types.items()}
+        return {
+            name: resharded(pooled[name], t.sharding.spec.partitions) for name, t in types.items()
+        }
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         _, tangents = jax.jvp(functools.partial(self.by_mode, x), (pick(x, dx),), (dx,))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp import _rows
-from jaxlp._core.arguments import Data, compiled, specifies
+from jaxlp._core.arguments import Data, Sharding, compiled, specifies
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import Size, resharded, rows_at, spec_of, sum_dtype
+from jaxlp._core.types import Size, placed, resharded, rows_at, spec_of, sum_dtype
 from jaxlp._rows import plain
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.lookup import Lookup, check_lookup
@@ -21,16 +21,24 @@ from jaxlp._rows.writes import check_update, check_values, listed
 
 
 @specifies(_rows.embedding)
-def embedding(table: Data, ids: Data, **keywords: Any) -> Array:
-    return _embedding(*check_lookup(table, ids, **keywords))
+def embedding(table: Data, ids: Data, out_sharding: Sharding | None, **keywords: Any) -> Array:
+    table, ids, lookup = check_lookup(table, ids, **keywords)
+    return _embedding(table, ids, lookup.placing(out_sharding, ids.ndim + 1))
 
 
 @specifies(_rows.embedding_bag)
 def embedding_bag(
-    table: Data, ids: Data, offsets: Data | None, mode: str, weights: Data | None, **keywords: Any
+    table: Data,
+    ids: Data,
+    offsets: Data | None,
+    mode: str,
+    weights: Data | None,
+    out_sharding: Sharding | None,
+    **keywords: Any,
 ) -> Array:
     table, ids, lookup = check_lookup(table, ids, **keywords)
     offsets, weights = check_bags(ids, offsets, weights, mode)
+    lookup = lookup.placing(out_sharding, ids.ndim + (offsets is not None))
     return _embedding_bag(table, ids, offsets, weights, mode, lookup)
 
 
@@ -95,7 +103,7 @@ def _embedding(table: Array, ids: Array, lookup: Lookup) -> Array:
     if lookup.padding_id is not None:
         rows = jnp.where(kept[..., None], rows, jax.lax.stop_gradient(rows))
     bad = kept & ~lookup.vocabulary.contains(ids)
-    return jnp.where(bad[..., None], jnp.nan, rows).astype(lookup.dtype)
+    return placed(jnp.where(bad[..., None], jnp.nan, rows).astype(lookup.dtype), lookup.sharding)
 
 
 @compiled("mode", "lookup")
@@ -138,7 +146,7 @@ def _embedding_bag(
     pooled = total(jnp.where(bad, jnp.nan, weights * rows))
     pooled = divided(mode, pooled, weights, total)
     pooled = jnp.where(sound[:, None], pooled, jnp.nan).astype(lookup.dtype)
-    return resharded(pooled.reshape(*shape, table.shape[1]), spec)
+    return placed(resharded(pooled.reshape(*shape, table.shape[1]), spec), lookup.sharding)
 
 
 def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:

@@ -89,7 +89,7 @@ def stepped_rows(state: Arrays, step: Step) -> tuple[Array, Arrays]:
     """The distinct rows that are named, then filler, and each part's new values there."""
     table = state["tables"]
     wide = sum_dtype(table.dtype, step.gradients[0].dtype)
-    rows, features = _named_rows(step, table.shape[0])
+    rows, features = _in_distinct_rows(step, table.shape[0])
 
     def pool(values: Array) -> list[Array]:
         return plain_bags.pool_rows(values, features, Side(PADDING), wide)
@@ -102,8 +102,8 @@ def stepped_rows(state: Arrays, step: Step) -> tuple[Array, Arrays]:
     return rows, {part: moved[part].astype(x.dtype) for part, x in state.items()}
 
 
-def _named_rows(step: Step, count: int) -> tuple[Array, list[Feature]]:
-    """The distinct rows of the range that slots name, and the features with ids into those."""
+def named_rows(step: Step) -> Array:
+    """For the slots of each feature in turn, the row that each moves, counted from `first_row`."""
     named = []
     for feature in step.features:
         ids = in_matrix(feature, step.all_rows).ids
@@ -111,13 +111,16 @@ def _named_rows(step: Step, count: int) -> tuple[Array, list[Feature]]:
             is_held = plain_bags.locate_slots(feature.offsets, ids.shape[-1]) >= 0
             ids = jnp.where(is_held, ids, PADDING)
         named.append(ids.ravel())
-    first_row = 0 if step.first_row is None else step.first_row
-    rows, places = plain.distinct(jnp.concatenate(named) - first_row, count)
+    return jnp.concatenate(named) - (0 if step.first_row is None else step.first_row)
+
+
+def _in_distinct_rows(step: Step, count: int) -> tuple[Array, list[Feature]]:
+    """The distinct rows of the range that slots name, and the features with ids into those."""
+    rows, places = plain.distinct(named_rows(step), count)
+    of_each = jax.lax.split(places, [feature.ids.size for feature in step.features])
     # Any other id but padding becomes a bad one, which still counts in a divisor.
     features = []
-    for feature, own in zip(
-        step.features, jax.lax.split(places, [x.size for x in named]), strict=True
-    ):
+    for feature, own in zip(step.features, of_each, strict=True):
         ids = jnp.where(feature.ids == PADDING, PADDING, own.reshape(feature.ids.shape))
         features.append(feature._replace(ids=ids, first_row=0, rows=None))
     return rows, features

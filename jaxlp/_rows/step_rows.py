@@ -12,7 +12,7 @@ from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.types import INT32, Arrays, Types, omit, pick, resharded, spec_of, sum_dtype
-from jaxlp._rows import step_kernel
+from jaxlp._rows import kernels, plain, step_kernel
 from jaxlp._rows.features import (
     Bags,
     BatchAxes,
@@ -22,7 +22,7 @@ from jaxlp._rows.features import (
     listed,
     numbered,
 )
-from jaxlp._rows.optimizers import Rule
+from jaxlp._rows.optimizers import Moment, Rule
 from jaxlp._rows.step_kernel import PARTS, Step
 from jaxlp._rows.writes import SetRows
 
@@ -57,12 +57,8 @@ class StepRows(ShardedOperation):
         shared = batch.operands | {"factors": ("factor",), "seeds": ("seed",)}
         # Every shard of the table sees the whole batch, so that each row takes one step.
         whole = (*batch.inner, *(axis for axes in shared.values() for axis in axes))
-        return Signature(
-            state | gradients | shared,
-            {part: Result(axes, x[part].dtype) for part, axes in state.items()},
-            whole,
-            moves={"width": "rows"} if self.rule.row_wise else {},
-        )
+        results = {part: Result(axes, x[part].dtype) for part, axes in state.items()}
+        return Signature(state | gradients | shared, results, whole, pinned=("rows", "width"))
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         rows = shard.split("rows")
@@ -72,6 +68,8 @@ class StepRows(ShardedOperation):
         if step.seeds is not None:
             corner = jnp.array([rows.start, shard.split("width").start], INT32)
             step = step._replace(seeds=step.seeds + corner)
+        if self.rule.row_wise and shard.split("width").axes:
+            return _step_some_columns(shard, pick(x, PARTS), step)
         return step_kernel.step_rows(shard, pick(x, PARTS), step)
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
@@ -105,3 +103,31 @@ class StepRows(ShardedOperation):
         gradients = listed("gradient", x, len(self.readings))
         features = features_of(x, self.readings)
         return Step(self.rule, features, gradients, x["factors"], x.get("seeds"), all_rows)
+
+
+def _step_some_columns(shard: Shard, state: Arrays, step: Step) -> Arrays:
+    """A row-wise moment needs whole rows, so there are two passes and the moments cross between.
+
+    The first steps only the moments, by this device's columns. Their mean over the devices is the
+    step by all columns. The second steps all else, and holds them still.
+    """
+    rule, width = step.rule, shard.split("width")
+    assert rule.second is not None
+    parts = jax.lax.axis_size(width.axes)
+    gradients = [shard.unpad(gradient, ("width",), 0) for gradient in step.gradients]
+    step = step._replace(gradients=gradients)
+
+    own_columns = rule.second._replace(gain=rule.second.gain * width.padded_total / width.total)
+    measure = step._replace(
+        rule=Rule(weight_decay=0, second=own_columns, eps=1, row_wise=True),
+        factors=jnp.zeros_like(step.factors),
+        seeds=None,
+    )
+    state = state | step_kernel.step_rows(shard, omit(state, ["first_moments"]), measure)
+
+    moments = state["second_moments"]
+    rows, _ = kernels.distinct(shard, step_kernel.named_rows(step), len(moments))
+    means = width.sum(moments.at[rows].get(mode="clip")) / parts
+    state["second_moments"] = plain.set_rows(moments, rows, means)
+    still = dataclasses.replace(rule, second=Moment(decay=1, gain=0))
+    return step_kernel.step_rows(shard, state, step._replace(rule=still))

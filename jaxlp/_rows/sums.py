@@ -11,14 +11,15 @@ Both may take `rates`, which scale each slot's derivative in the first matrices 
 
 import dataclasses
 
+import jax
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
-from jaxlp._core.signature import Result, Shard, Signature, token_axes
-from jaxlp._core.types import Arrays, Size, Spec, Types, omit, pick, sum_dtype
+from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
+from jaxlp._core.types import NO_SPEC, Arrays, Size, Types, gradient_spec, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, kernels
 from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
@@ -27,22 +28,29 @@ from jaxlp._rows.types import Side, Sink, Source
 
 @dataclasses.dataclass(frozen=True)
 class Gather(ShardedOperation):
-    """From `table` and `ids` to `rows`. With `linear`, padding and bad ids give zeros."""
+    """From `table` and `ids` to `rows`. With `linear`, padding and bad ids give zeros.
+
+    `spec` is as in `Result`.
+    """
 
     side: Side
     dtype: np.dtype
     linear: bool = False
+    spec: jax.P = NO_SPEC
 
     def signature(self, x: Types) -> Signature:
         slots = slot_axes(x["ids"].shape)
         operands = {"table": matrix_axes(x["table"].shape, "rows"), "ids": slots}
-        return Signature(operands, {"rows": Result((*slots, "width"), self.dtype)})
+        # The sum is exact in any dtype: one term is not zero.
+        narrower = min(self.dtype, x["table"].dtype, key=lambda dtype: dtype.itemsize)
+        rows = Result((*slots, "width"), self.dtype, Sum(("rows",), narrower), self.spec)
+        return Signature(operands, {"rows": rows})
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         ids, side = on_shard(shard, "rows", x["ids"], self.side, read_padding=not self.linear)
         assert ids is not None
-        rows = kernels.gather(shard, x["table"], ids, side, self.dtype, self.linear)
-        return {"rows": shard.sum(rows, ["rows"])}  # Exact in any dtype: one term is not zero.
+        dtype = shard.dtypes["rows"]
+        return {"rows": kernels.gather(shard, x["table"], ids, side, dtype, self.linear)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         return self(**x), dataclasses.replace(self, linear=True)(**x | dx)
@@ -66,7 +74,7 @@ class SumRows(ShardedOperation):
       stack_ndim: of the result.
       rows: of each of its matrices, or None if it has no ids.
       linear: a bad id in the source adds zeros, and not NaNs.
-      spec: shards the result's rows and columns on Explicit mesh axes.
+      spec: as in `Result`.
     """
 
     source_side: Side
@@ -75,7 +83,7 @@ class SumRows(ShardedOperation):
     rows: Size | None
     dtype: np.dtype
     linear: bool = False
-    spec: Spec = (None, None)
+    spec: jax.P = NO_SPEC
 
     def signature(self, x: Types) -> Signature:
         per_slot = omit(x, ["source"])
@@ -84,19 +92,19 @@ class SumRows(ShardedOperation):
         rows = {} if self.rows is None else {"sink_rows": self.rows}
         shape = (*slots[: self.stack_ndim], *rows.values(), x["source"].shape[-1])
         sink = matrix_axes(shape, "sink_rows" if rows else None)
+        summed = slot_axes(slots)[self.stack_ndim :]
+        # Parts of bags cross devices in f32, and parts of a table's gradient in its own dtype.
+        pools = self.rows is None or self.sink_side.ascending
+        terms = Sum(("source_rows", *summed), sum_dtype(self.dtype) if pools else self.dtype)
         return Signature(
             {"source": source, **dict.fromkeys(sorted(per_slot), slot_axes(slots))},
-            {"sums": Result(sink, self.dtype)},
+            {"sums": Result(sink, self.dtype, terms, self.spec)},
             new_sizes=rows,
-            hints=dict(zip(sink[self.stack_ndim :], self.spec, strict=False)),
+            repeatable=() if pools else summed,
         )
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         slots = token_axes(x.get("source_ids", x.get("sink_ids", x["source"])).ndim)
-        summed = ["source_rows", *slots[self.stack_ndim :]]
-        # Parts of bags cross devices in f32, and parts of a table's gradient in its own dtype.
-        pools = self.rows is None or self.sink_side.ascending
-        dtype = sum_dtype(self.dtype) if pools and shard.mesh_axes(summed) else self.dtype
         rows = () if self.rows is None else ("sink_rows",)
         shape = shard.shape((*slots[: self.stack_ndim], *rows, "width"))
         source = on_shard(shard, "source_rows", x.get("source_ids"), self.source_side)
@@ -107,8 +115,7 @@ class SumRows(ShardedOperation):
         def sum_into(sink: Sink) -> Array:
             return kernel(shard, Source(x["source"], *source), sink, x.get("weights"), self.linear)
 
-        sums = summed_into(shard, Sink(shape, dtype, *sink), sum_into)
-        return {"sums": shard.sum(sums, summed).astype(self.dtype)}
+        return {"sums": summed_into(shard, Sink(shape, shard.dtypes["sums"], *sink), sum_into)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         terms = []
@@ -166,8 +173,9 @@ class DotRows(ShardedOperation):
             for name in ("left", "right")
         }
         dtype = sum_dtype(x["left"].dtype, x["right"].dtype)
+        terms = Sum(("left_rows", "right_rows", "width"), dtype)
         operands = matrices | dict.fromkeys(sorted(per_slot), slots)
-        return Signature(operands, {"dots": Result(slots, dtype)})
+        return Signature(operands, {"dots": Result(slots, dtype, terms)})
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         def source(name: str, side: Side) -> Source:
@@ -176,8 +184,7 @@ class DotRows(ShardedOperation):
 
         left = source("left", self.left_side)
         right = source("right", self.right_side)
-        dots = kernels.dot_rows(shard, left, right)
-        return {"dots": shard.sum(dots, ["left_rows", "right_rows", "width"])}
+        return {"dots": kernels.dot_rows(shard, left, right)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         terms = []
@@ -214,7 +221,7 @@ def _sum_into(
     """The cotangent of the matrices `primal`, whose rows `ids` named."""
     stack_ndim = primal.ndim - (1 if ids is None else 2)
     rows = None if ids is None else primal.shape[-2]
-    spec = tuple(primal.sharding.spec)[stack_ndim:]
+    spec = gradient_spec(primal)
     operation = SumRows(source.side, side, stack_ndim, rows, primal.dtype, linear=True, spec=spec)
     found = operation(
         source=source.matrices, source_ids=source.ids, sink_ids=ids, weights=weights, rates=rates

@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
-from jaxlp._core.types import Arrays, Shape
+from jaxlp._core.types import Arrays, Shape, is_float
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.features import Bags
 from jaxlp._rows.group import Group
@@ -98,7 +96,8 @@ def check_state(name: str, state: Any, types: Any) -> Any:
     if isinstance(types, Mapping):
         _require_keys(name, state, types, ". Is it the state of other tables or another optimizer?")
         return {key: check_state(f"{name}[{key!r}]", state[key], types[key]) for key in types}
-    array = arguments.real_array(name, state)
+    convert = arguments.parameter if is_float(types.dtype) else arguments.real_array
+    array = convert(name, state)
     if (array.shape, array.dtype) != (types.shape, types.dtype):
         raise ValueError(
             f"{name} must be {types.dtype} of shape {types.shape}; "
@@ -111,20 +110,3 @@ def check_tables(state: Mapping[str, Any], types: Mapping[str, Any]) -> Arrays:
     """Whatever else the state holds, if anything."""
     _require_mapping("state", state)
     return check_state("state['tables']", state.get("tables"), types["tables"])
-
-
-def check_sharding(wish: jax.P | jax.NamedSharding | None) -> jax.NamedSharding | None:
-    if wish is None:
-        return None
-    if isinstance(wish, jax.P):
-        mesh = jax.sharding.get_abstract_mesh()
-        if mesh.empty:
-            raise ValueError(
-                f"out_sharding must be a NamedSharding where no mesh is set; got {wish}"
-            )
-        wish = jax.NamedSharding(mesh, wish)
-    if not isinstance(wish, jax.NamedSharding):
-        raise TypeError(f"out_sharding must be a spec, a NamedSharding or None; got {wish!r}")
-    if len(wish.spec) > 2:
-        raise ValueError(f"out_sharding must be that of a [rows, width] table; got {wish.spec}")
-    return wish

@@ -13,8 +13,8 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.types import F32, INT32, Arrays, Shape, Spec, mesh_axes, sum_dtype
+from jaxlp._core.arguments import Data, Sharding, compiled
+from jaxlp._core.types import F32, INT32, Arrays, Shape, Spec, part_of, sum_dtype
 from jaxlp._rows import table_arguments
 from jaxlp._rows.features import Bags, Reading, shape_of_bags
 from jaxlp._rows.group import Group
@@ -24,7 +24,6 @@ from jaxlp._rows.rounding import mix, seeds_of
 from jaxlp._rows.step_rows import step_rows
 
 State: TypeAlias = dict[str, Any]
-Sharding: TypeAlias = jax.P | jax.NamedSharding
 
 _Tree = TypeVar("_Tree")
 
@@ -250,7 +249,7 @@ class TableSet:
     def _placed(
         self, make: Callable[["TableSet", _Tree], State], source: _Tree, wish: Sharding | None
     ) -> State:
-        sharding = table_arguments.check_sharding(wish)
+        sharding = arguments.sharding("out_sharding", wish, ndim=2)
         if sharding is None:
             return compiled("self")(make)(self, source)
         return _made_in_parts(functools.partial(make, self), source, self._types(), sharding)
@@ -260,7 +259,7 @@ def _made_in_parts(
     make: Callable[[_Tree], State], source: _Tree, types: State, sharding: jax.NamedSharding
 ) -> State:
     """Each device makes only its own part of the state, which has these `types`."""
-    mesh, spec = sharding.mesh, tuple(sharding.spec)
+    mesh, spec = sharding.mesh, sharding.spec.partitions
 
     def shardings(mesh: Mesh | AbstractMesh, spec: Spec) -> State:
         return jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.P(*spec[: x.ndim])), types)
@@ -271,7 +270,7 @@ def _made_in_parts(
 
     function = on_auto_axes
     if mesh.explicit_axes:
-        explicit = tuple(tuple(a for a in mesh_axes(x) if a in mesh.explicit_axes) for x in spec)
+        explicit = part_of(sharding.spec, mesh.explicit_axes).partitions
         function = jax.sharding.auto_axes(function, out_sharding=shardings(mesh, explicit))
     if isinstance(mesh, Mesh):  # It need not be set, so this is how `jit` learns its devices.
         return jax.jit(function, out_shardings=shardings(mesh, spec))(source)
