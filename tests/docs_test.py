@@ -1,34 +1,208 @@
-"""The examples in docstrings and in the manual."""
+"""The examples in the manual and in the public docstrings."""
 
 import doctest
+import io
+import re
 
 import jax
 import jax.numpy as jnp
-from absl.testing import absltest
+import numpy as np
+from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
 
+PAGES = {
+    path.stem.replace("-", "_"): path.read_text()
+    for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
+}
+# A section that imports one of these stands by itself, so that the rest runs without the library.
+LIBRARIES = ("flax", "equinox")
+PUBLIC = [
+    *(name for name in jaxlp.__all__ if name not in ("optim", "testing")),
+    *(f"optim.{name}" for name in jaxlp.optim.__all__),
+    *(f"testing.{name}" for name in jaxlp.testing.__all__),
+]
+FLAX_LAYERS = ["nnx.Embed", "linen.Embed"]
 
-class DocsTest(support.TestCase):
-    def check(self, text, name):
+
+def examples_in(text):
+    return doctest.DocTestParser().get_examples(text.replace("```", ""))
+
+
+def library_of(section):
+    imported = re.findall(r"^>>> (?:from|import) (\w+)", section, re.MULTILINE)
+    return next((name for name in imported if name in LIBRARIES), None)
+
+
+def parts_of_pages():
+    """Yields each page, and apart from it the sections that need a library, as test cases."""
+    for name, page in PAGES.items():
+        sections = re.split(r"^(?=#+ )", page, flags=re.MULTILINE)
+        for library in (None, *LIBRARIES):
+            # Blank lines stand for the other sections, so that a failure names the right line.
+            kept = (s if library_of(s) == library else "\n" * s.count("\n") for s in sections)
+            if examples_in(text := "".join(kept)):
+                yield f"{name}_with_{library}" if library else name, text
+
+
+def docstring_of(name):
+    found = jaxlp
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found.__doc__
+
+
+def recipes_of(page):
+    """The functions that a page defines, by name."""
+    names = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp}
+    for example in examples_in(PAGES[page]):
+        if example.source.startswith("def "):
+            exec(example.source, names)
+    return names
+
+
+class ExamplesTest(support.TestCase):
+    def check(self, text):
         names = {"__name__": __name__, "jax": jax, "jnp": jnp, "jaxlp": jaxlp}
-        examples = doctest.DocTestParser().get_doctest(
-            text.replace("```", ""), names, name, None, 0
-        )
+        test = doctest.DocTest(examples_in(text), names, self.id(), None, 0, None)
+        report = io.StringIO()
         with jax.numpy_rank_promotion("allow"):
-            results = doctest.DocTestRunner().run(examples)
-        self.assertEqual((results.failed, results.attempted > 0), (0, True), name)
+            results = doctest.DocTestRunner(verbose=False).run(test, out=report.write)
+        self.assertEqual(results.failed, 0, report.getvalue())
+        self.assertGreater(results.attempted, 0)
+
+    @parameterized.named_parameters(parts_of_pages())
+    def test_page(self, text):
+        self.check(text)
 
     def test_docstrings(self):
         for name in jaxlp.reference.__all__:
-            self.check(getattr(jaxlp, name).__doc__, name)
-        self.check(jaxlp.testing.assert_accurate.__doc__, "assert_accurate")
+            self.assertIn(">>>", docstring_of(name), name)
+        for text in map(docstring_of, PUBLIC):
+            if examples_in(text):
+                self.check(text)
 
-    def test_pages(self):
-        manual = ("api", "post-training", "tables", "sharding", "architecture")
-        for page in ("README.md", *(f"docs/{name}.md" for name in manual)):
-            self.check((support.ROOT / page).read_text(), page)
+    def test_docstrings_of_flax_layers(self):
+        for name in FLAX_LAYERS:
+            self.check(docstring_of(name))
+
+    def test_reference_has_every_public_name(self):
+        listed = re.findall(r"^\| \[`jaxlp\.([\w.]+)`\]", PAGES["reference"], re.MULTILINE)
+        described = re.findall(r"^\.\. auto\w+:: jaxlp\.([\w.]+)", PAGES["reference"], re.MULTILINE)
+        self.assertCountEqual(listed, PUBLIC + FLAX_LAYERS)
+        self.assertCountEqual(described, [*listed, "optim"])
+
+    def test_links_lead_to_files(self):
+        for name, page in PAGES.items():
+            folder = support.ROOT if name == "README" else support.ROOT / "docs"
+            prose = re.sub(r"```.*?```", "", page, flags=re.DOTALL)
+            for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
+                self.assertTrue((folder / target).exists(), f"{name} links to {target}")
+
+
+def log_softmax(z):
+    return z - np.log(np.exp(z).sum(-1, keepdims=True))
+
+
+def exact_log_probs(logits, temperature=1.0):
+    return log_softmax(np.float64(logits.x) @ np.float64(logits.head).T / temperature)
+
+
+def kl(t, s):
+    return (t * np.log(t / s)).sum(-1)
+
+
+def normalized(p):
+    return p / p.sum(-1, keepdims=True)
+
+
+class RecipesTest(support.TestCase):
+    """The guides' functions, as they stand there, against their definitions in float64."""
+
+    def setUp(self):
+        super().setUp()
+        self.model = jaxlp.Logits(self.normal((4, 6, 3)), self.normal((50, 3)))
+        self.frozen = jaxlp.Logits(self.normal((4, 6, 5)), self.normal((50, 5)))
+        self.ids = self.integers((4, 6), 50)
+        self.mask = np.arange(6) < np.array([[6], [3], [5], [2]])
+        self.advantages = np.float32([[0.5], [-1], [-1], [1.5]])
+
+    def run_recipe(self, page, name, *arguments, static=()):
+        with jax.numpy_rank_promotion("allow"):
+            return jax.jit(recipes_of(page)[name], static_argnums=static)(*arguments)
+
+    def exact_values(self, logits):
+        return np.take_along_axis(exact_log_probs(logits), self.ids[..., None], -1)[..., 0]
+
+    def test_dpo(self):
+        ratios = self.exact_values(self.model) - self.exact_values(self.frozen)
+        chosen, rejected = np.split(ratios.sum(-1, where=self.mask), 2)
+        actual = self.run_recipe("rl", "dpo", self.model, self.frozen, self.ids, self.mask)
+        self.assert_close(actual, np.log1p(np.exp(0.1 * (rejected - chosen))).mean())
+
+    def test_policy_gradient(self):
+        padded = np.where(self.mask, self.ids, -1)
+        batch = padded, self.mask, self.advantages
+        actual = self.run_recipe("rl", "policy_gradient", self.model, *batch)
+        expected = -(self.advantages * self.exact_values(self.model))[self.mask].mean()
+        self.assert_close(actual, expected)
+
+    def test_grpo(self):
+        values, log_p = self.exact_values(self.model), exact_log_probs(self.model)
+        old = np.float32(values + self.normal((4, 6), scale=0.4))  # Many ratios are clipped.
+        reference = np.float32(values + self.normal((4, 6)))
+        ratios, gaps = np.exp(values - old), reference - values
+        clipped = np.where(self.advantages > 0, ratios.clip(None, 1.2), ratios.clip(0.8, None))
+        entropies = -(np.exp(log_p) * log_p).sum(-1)
+        gains = self.advantages * clipped + 0.01 * entropies - 0.04 * (np.exp(gaps) - gaps - 1)
+        batch = self.ids, self.mask, self.advantages, old, reference
+        actual = self.run_recipe("rl", "grpo", self.model, *batch)
+        self.assert_close(actual, -gains[self.mask].mean())
+
+    def test_live_teacher(self):
+        t, s = (np.exp(exact_log_probs(side, 2.0)) for side in (self.frozen, self.model))
+        actual = self.run_recipe("distillation", "distill", self.model, self.frozen, self.mask)
+        self.assert_close(actual, 4 * kl(t, s)[self.mask].mean())
+
+    def test_top_k_teachers(self):
+        best = np.argsort(-exact_log_probs(self.frozen))[..., :8]
+        student, teacher = (
+            np.float32(np.take_along_axis(exact_log_probs(side), best, -1))
+            for side in (self.model, self.frozen)
+        )
+        s, t = (np.exp(np.float64(side))[self.mask] for side in (student, teacher))
+        definitions = {
+            "bucketed": kl(np.c_[t, 1 - t.sum(-1)], np.c_[s, 1 - s.sum(-1)]),
+            "both_renormalized": kl(normalized(t), normalized(s)),
+            "truncated": kl(t, s),
+            "teacher_renormalized": kl(normalized(t), s),
+        }
+        for name, losses in definitions.items():
+            actual = self.run_recipe("distillation", name, student, teacher, self.mask)
+            self.assert_close(actual, losses.mean())
+
+    def test_retrieval_and_recall(self):
+        queries, items, log_q = self.normal((6, 3)), self.normal((20, 3)), self.normal(20)
+        clicked = np.array([7, 2, 7, 11, 2, 7])
+        scores = np.float64(queries) @ np.float64(items).T
+        odds = np.exp(scores / 0.5 - log_q)
+        shares = odds[range(6), clicked] / odds[:, [2, 7, 11]].sum(-1)
+        actual = self.run_recipe("recommenders", "retrieval", queries, items, clicked, log_q)
+        self.assert_close(actual, -np.log(shares).mean())
+
+        ranked = np.argsort(-scores)[range(6), [0, 2, 4, 5, 6, 19]]  # Half are among the best 5.
+        actual = self.run_recipe("recommenders", "recall", queries, items, ranked, 5, static=3)
+        self.assert_close(actual, 0.5)
+
+    def test_fisher_product(self):
+        hidden, head, vector = self.model.x[0], self.model.head, self.normal((50, 3))
+        p = np.exp(exact_log_probs(self.model)[0])
+        slopes = np.float64(hidden) @ np.float64(vector).T
+        curved = p * (slopes - (p * slopes).sum(-1, keepdims=True))
+        arguments = (lambda head: jaxlp.Logits(hidden, head)), head, vector
+        actual = self.run_recipe("forward_mode", "fisher_product", *arguments, static=0)
+        self.assert_close(actual, curved.T @ hidden / len(hidden))
 
 
 if __name__ == "__main__":
