@@ -18,8 +18,7 @@ myst_heading_anchors = 3
 # In a docstring, a name in backticks links to its entry if it has one.
 default_role = "py:obj"
 highlight_language = "python"
-napoleon_custom_sections = ["Edge cases"]
-napoleon_use_ivar = True
+napoleon_custom_sections = ["Edge cases", ("Attributes", "params_style")]
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # The docstrings give shapes and dtypes, which say more.
