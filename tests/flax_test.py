@@ -95,7 +95,7 @@ class SparseRecipeTest(support.TestCase):
 
     def setUp(self):
         super().setUp()
-        page = (support.ROOT / "docs/tables.md").read_text().replace("```", "")
+        page = (support.ROOT / "docs/recommenders.md").read_text().replace("```", "")
         self.recipe = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp, "__name__": __name__}
         for example in doctest.DocTestParser().get_examples(page.partition("## Any optax")[2]):
             exec(example.source, self.recipe)

@@ -97,7 +97,7 @@ class Tables:
 
 
 def as_stored(arrays):
-    """The matrix that docs/tables.md describes, for tables of one width."""
+    """The matrix that docs/recommenders.md describes, for tables of one width."""
     joined = np.concatenate([arrays[name] for name in sorted(arrays)])
     stored = np.zeros((max(-(-len(joined) // 1536), 1) * 1536, *joined.shape[1:]), joined.dtype)
     for g, row in enumerate(joined):

@@ -91,7 +91,17 @@ def numeric_array(name: str, value: Data) -> Array:
         raise TypeError(f"{name} must be a numeric array; got {type(value).__name__}") from error
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         raise TypeError(f"{name} must be a numeric array; got {array.dtype}")
+    _check_reductions(name, jax.typeof(array).sharding)
     return plainly_typed(array)
+
+
+def _check_reductions(name: str, sharding: jax.NamedSharding) -> None:
+    """Beside Auto axes, JAX itself can add up such an array twice."""
+    if (sharding.spec.reduced or sharding.spec.unreduced) and sharding.mesh.auto_axes:
+        raise ValueError(
+            f"{name} must have no reduced or unreduced axes on a mesh with Auto axes; "
+            f"got {sharding.spec}"
+        )
 
 
 def real_array(name: str, value: Data) -> Array:
@@ -193,6 +203,7 @@ def sharding(name: str, value: Sharding | None, ndim: int) -> jax.NamedSharding 
         value = jax.NamedSharding(mesh, value)
     if not isinstance(value, jax.NamedSharding):
         raise TypeError(f"{name} must be a PartitionSpec, a NamedSharding or None; got {value!r}")
+    _check_reductions(name, value)
     entries = value.spec.partitions
     if len(entries) > ndim:
         raise ValueError(f"{name} must have at most {ndim} entries; got {value.spec}")

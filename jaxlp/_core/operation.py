@@ -183,7 +183,8 @@ def _transpose(
     cotangents: Sequence[Any], *values: Any, operation: Operation, **params: Any
 ) -> list[Array | None]:
     x = by_name(params["operands"], values)
-    linear = {name: value.aval for name, value in x.items() if ad.is_undefined_primal(value)}
+    # JAX gives the types of their cotangents, in which `reduced` and `unreduced` change places.
+    linear = {name: y.aval.to_ct_aval() for name, y in x.items() if ad.is_undefined_primal(y)}
     given = _nonzero(params["results"], cotangents)
     found = operation.transpose(omit(x, linear), linear, given) if given else {}
     return [_typed_like(linear[n], found[n]) if n in linear and n in found else None for n in x]

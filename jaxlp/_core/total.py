@@ -12,7 +12,16 @@ from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Vjp
 from jaxlp._core.loop import Loop
 from jaxlp._core.modes import TwoModes
 from jaxlp._core.operation import Function
-from jaxlp._core.types import Arrays, Types, omit, plainly_typed, resharded, spec_of, sum_dtype
+from jaxlp._core.types import (
+    Arrays,
+    Types,
+    omit,
+    plainly_typed,
+    resharded,
+    spec_of,
+    sum_dtype,
+    with_spec,
+)
 
 WEIGHTS = "weights"
 TOTAL = "total"
@@ -111,8 +120,14 @@ class Total(TwoModes):
         axes = self.loop.body.axes[name]
         if TOKENS in axes:
             kept = resharded(kept, spec_of(tangent)[: kept.ndim])
-            tangent = jnp.where(jnp.expand_dims(kept, range(kept.ndim, tangent.ndim)), tangent, 0)
+            tangent = _only(jnp.expand_dims(kept, range(kept.ndim, tangent.ndim)), tangent)
         if VOCABULARY in axes and self.loop.vocabulary.is_padded:
             axis = axes.index(VOCABULARY) - len(axes)
-            tangent = jnp.where(self.loop.vocabulary.is_real(tangent.shape, axis), tangent, 0)
+            tangent = _only(self.loop.vocabulary.is_real(tangent.shape, axis), tangent)
         return tangent
+
+
+def _only(where: Array, array: Array) -> Array:
+    """Zeros elsewhere. `jnp.where` cannot broadcast beside a `reduced` array."""
+    where = with_spec(jnp.broadcast_to(where, array.shape), jax.typeof(array).sharding.spec)
+    return jnp.where(where, array, jnp.zeros_like(array))

@@ -135,7 +135,7 @@ def placed(array: Array, sharding: jax.NamedSharding | None) -> Array:
     if mesh.explicit_axes:
         array = jax.sharding.reshard(array, sharding.update(spec=part_of(spec, mesh.explicit_axes)))
     if mesh.auto_axes:
-        auto = jax.P(*part_of(spec, mesh.auto_axes).partitions)
+        auto = part_of(spec, mesh.auto_axes)
         array = jax.lax.with_sharding_constraint(array, sharding.update(spec=auto))
     return array
 

@@ -118,7 +118,7 @@ class ShardMapTest(ShardingTestCase):
         )
         partitioning.warn_once.cache_clear()
         warns = (
-            self.assertWarnsRegex(RuntimeWarning, "leaves Auto axes")
+            self.assertWarnsRegex(RuntimeWarning, r"Auto axes open \('x'\), so XLA .* Make")
             if kind == "auto"
             else contextlib.nullcontext()
         )
@@ -126,6 +126,17 @@ class ShardMapTest(ShardingTestCase):
             lowered = jax.jit(derivatives(whole)).lower(*jax.device_put(arrays, specs))
             results = lowered.compile()(*jax.device_put(arrays, specs))
         self.assertEqual(bool(support.kernels_in(lowered.as_text())), kind == "explicit")
+        self.assert_as_on_one_device(results, loss, arrays)
+
+
+class PipelineTest(ShardingTestCase):
+    def test_open_axes_of_size_one_keep_the_kernels(self):
+        loss, *problem = self.problem("linear", "both")
+        arrays, _ = self.with_tangent(*problem)
+        auto = 2 * (jax.sharding.AxisType.Auto,)
+        mesh = jax.make_mesh((2, 1), ("x", "y"), auto, devices=jax.devices("cpu")[:2])
+        stage = jax.shard_map(loss, in_specs=P(), out_specs=P(), axis_names={"x"})
+        results, _ = self.run_sharded(derivatives(stage), mesh, arrays, P())
         self.assert_as_on_one_device(results, loss, arrays)
 
 

@@ -20,6 +20,8 @@ SPLITS = {
     "both": ("x", "y", None),
     "hidden": ("x", None, "y"),
     "fsdp": ("x", "x", None),
+    "columns": ("x", None, "x"),
+    "sequence": (("x", "y"), "y", "x"),
 }
 TYPES = {
     "auto": 2 * (AxisType.Auto,),
@@ -100,10 +102,11 @@ class ShardingTestCase(support.TestCase):
                 labels,
                 class_weights,
             )
+            hidden = P(t, d if split == "hidden" else None)
             loss = functools.partial(
                 linear_loss, reduction="none" if name == "linear, per token" else "mean"
             )
-            return loss, arrays, ((P(t, d), P(v, d), P(v)), P(t), P())
+            return loss, arrays, ((hidden, P(v, d), P(v)), P(t), P())
         if name == "lookup":
             return lookup_loss, (table, ids), (P(v, d), P(t))
         if name == "ragged bags":

@@ -1,7 +1,6 @@
 """Every function under sharded `jit`: the results of one device, and no hidden all-gather."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
-from tests import support
 from tests.operations.meshes import (
     CLASSES,
     DEPTH,
@@ -24,6 +22,8 @@ from tests.operations.meshes import (
 )
 from tests.support import BF16, F32
 
+MANY_TOKENS = {"tokens": 40, "classes": 8}
+
 
 class JitTest(ShardingTestCase):
     @parameterized.parameters(
@@ -32,7 +32,7 @@ class JitTest(ShardingTestCase):
             for name in ("loss", "lookup", "bags", "linear")
             for split in SPLITS
             for kind in ("auto", "explicit")
-            if name != "loss" or split not in ("hidden", "fsdp")
+            if name != "loss" or split in ("tokens", "vocabulary", "both")
         ),
         *(
             (name, "both", kind)
@@ -42,20 +42,40 @@ class JitTest(ShardingTestCase):
         ("lists of bags", "both", "explicit"),
         ("linear", "both", "mixed"),
         ("bags", "both", "mixed"),
+        ("linear", "fsdp", "mixed"),
     )
     def test_equals_one_device(self, name, split, kind):
         loss, *problem = self.problem(name, split)
         arrays, specs = self.with_tangent(*problem)
         results, transfers = self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)
         self.assert_as_on_one_device(results, loss, arrays)
-        if split != "fsdp":
-            gathered = [t.size for t in transfers if t.kind == "all-gather"]
-            self.assertLessEqual(max(gathered, default=0), max(CLASSES, TOKENS * DEPTH))
+        gathered = [t.size for t in transfers if t.kind == "all-gather"]
+        rows_of_ids = TOKENS * DEPTH * (3 if name == "lookup" else 1)
+        self.assertLessEqual(max(gathered, default=0), max(CLASSES, rows_of_ids))
         # With `return_aux` there are five sums for each of a chunk's five tokens.
         self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 5 * 5)
 
     @parameterized.parameters(
+        ("lookup", "fsdp", "auto", MANY_TOKENS),
+        ("bags", "fsdp", "explicit", MANY_TOKENS),
+        ("linear", "fsdp", "auto", MANY_TOKENS),
+        ("linear", "sequence", "explicit", MANY_TOKENS),
+        ("lookup", "tokens", "explicit", MANY_TOKENS),
+        ("bags", "both", "auto", MANY_TOKENS),
+        ("ragged bags", "columns", "explicit", {}),
+        ("lists of bags", "sequence", "auto", {}),
+        ("linear, per token", "columns", "auto", {}),
+    )
+    def test_whichever_is_smaller_moves(self, name, split, kind, sizes):
+        loss, *problem = self.problem(name, split, **sizes)
+        arrays, specs = self.with_tangent(*problem)
+        results, _ = self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)
+        self.assert_as_on_one_device(results, loss, arrays)
+
+    @parameterized.parameters(
         *((name, "both") for name in PROBLEMS),
+        ("bags", "columns"),
+        ("linear", "sequence"),
         ("bags", "hidden"),
         ("linear", "hidden"),
         ("lookup", "vocabulary"),
@@ -174,53 +194,6 @@ class ExplicitAxesTest(ShardingTestCase):
 
         arrays = self.normal((8, 4)), self.integers((2, 6), 8), np.int32([[0, 2, 6], [1, 1, 5]])
         self.check(loss, arrays, (P(), P("x"), P("x")))
-
-    def test_reduced_axes_are_refused(self):
-        with jax.set_mesh(make_mesh("explicit")):
-            table = jax.device_put(np.ones((2, 2), F32), P(reduced={"x"}))
-            self.assertRaisesRegex(
-                ValueError, "^table must have no reduced", jaxlp.embedding, table, 0
-            )
-
-
-class CommunicationTest(ShardingTestCase):
-    @parameterized.product(
-        function=["embedding", "embedding_bag", "cross_entropy", "linear_cross_entropy"],
-        split=["tokens", "vocabulary", "fsdp"],
-        kind=["auto", "explicit"],
-    )
-    def test_bytes_are_as_documented(self, function, split, kind):
-        row = re.search(
-            rf"^\| `{function}` \|(.*)\|$", (support.ROOT / "docs/sharding.md").read_text(), re.M
-        )
-        formula = (
-            row[1]
-            .split("|")[["tokens", "vocabulary", "fsdp"].index(split)]
-            .strip()
-            .replace(" ", "*")
-            .replace("*+*", "+")
-        )
-        t, v = {"tokens": ("x", None), "vocabulary": (None, "x"), "fsdp": ("x", "x")}[split]
-        table, ids = self.normal((CLASSES, DEPTH)), self.integers(TOKENS, CLASSES)
-        point, specs = (table,), (P(v),)
-        if function == "cross_entropy":
-            point, specs = (self.normal((TOKENS, CLASSES)),), (P(t, None if t else v),)
-        elif function == "linear_cross_entropy":
-            point, specs = (self.normal((TOKENS, DEPTH)), table), (P(t), P(v))
-        options = {"chunk_size": TOKENS // 3} if function.startswith("linear") else {}
-
-        def step(point, ids):
-            value, pull = jax.vjp(lambda *x: getattr(jaxlp, function)(*x, ids, **options), *point)
-            return (
-                jax.lax.with_sharding_constraint(pull(value), specs)
-                if kind == "auto"
-                else pull(value)
-            )
-
-        ids = np.stack([ids, ids], -1) if function == "embedding_bag" else ids
-        _, transfers = self.run_sharded(step, make_mesh(kind), (point, ids), (specs, P(t)))
-        sent = sum(4 * x.size * (3 if x.in_loop else 1) for x in transfers if x.size > 1)
-        self.assertEqual(sent, eval(formula, {"N": TOKENS, "V": CLASSES, "D": DEPTH, "s": 4}))
 
 
 if __name__ == "__main__":

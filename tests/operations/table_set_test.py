@@ -217,12 +217,39 @@ class MeshTest(TableSetTestCase):
         self.assertEqual({"pool_rows", "step_rows"} - support.kernels_in(compiled.as_text()), set())
         for name in exact:
             self.assert_close(pooled[name], exact[name])
-        self.assert_trees_same(jax.device_get(stepped), jax.device_get(expected))
+        if row_wise and len(spec) == 2:  # The squares of a row add up in another order.
+            for part in ("first_moments", "second_moments"):
+                jax.tree.map(self.assert_close, stepped[part], expected[part])
+            stepped_tables = jax.device_get(stepped["tables"])
+            self.assert_trees_same(stepped_tables, jax.device_get(expected["tables"]))
+        else:
+            self.assert_trees_same(jax.device_get(stepped), jax.device_get(expected))
         for array in (x for s in (state, stepped) for x in jax.tree.leaves(s)):
             wish = jax.NamedSharding(make_mesh(kind), P(*spec[: array.ndim]))
             self.assertEqual(array.sharding.shard_shape(array.shape), wish.shard_shape(array.shape))
-        if not row_wise or len(spec) < 2:
-            self.assertLess(max(t.size for t in hlo.transfers(compiled)), 1536 // 4)
+        self.assertLess(max(t.size for t in hlo.transfers(compiled)), 1536 // 4)
+
+    def test_row_wise_moments_of_a_width_that_does_not_divide_the_mesh(self):
+        optimizer = optim.adagrad(0.1, row_wise=True, weight_decay=0.1)
+        tables = jaxlp.TableSet({"t": (9, 5)}, optimizer=optimizer, dtype=F32)
+        state, batch = tables.init(jax.random.key(0)), {"t": self.integers((4, 3), 10) - 1}
+        gradient = self.normal((4, 5))
+
+        def split(matrix):  # After `log`, XLA's padding is no longer harmless.
+            constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=P(None, "x"))
+            return constrain(jnp.log(constrain(jnp.exp(matrix))))
+
+        def two_steps(state, gradient, split):
+            for _ in range(2):
+                state = state | {"tables": jax.tree.map(split, state["tables"])}
+                state = tables.update(state, batch, {"t": split(gradient)})
+            return state
+
+        expected = jax.jit(two_steps, static_argnums=2)(state, gradient, lambda x: x)
+        with jax.set_mesh(make_mesh("auto")):
+            found = jax.jit(two_steps, static_argnums=2)(jax.device_get(state), gradient, split)
+        for part in ("tables", "second_moments"):
+            jax.tree.map(self.assert_close, found[part], expected[part])
 
     @parameterized.parameters("auto", "explicit")
     def test_gradient_of_a_lookup(self, kind):
