@@ -24,6 +24,7 @@ from jaxlp._core.types import (
     mesh_of,
     omit,
     pick,
+    plainly_typed,
     varying_axes,
     varying_over,
     with_spec,
@@ -47,14 +48,15 @@ class Operation:
     def __call__(self, /, **operands: Array | None) -> Arrays:
         present = {name: x for name, x in operands.items() if x is not None}
         varying = varying_axes(*present.values())
-        present = {name: varying_over(varying, x) for name, x in present.items()}
+        present = {name: varying_over(varying, _summed(x)) for name, x in present.items()}
         types = {name: jax.typeof(x) for name, x in present.items()}
-        results = tuple(self.result_types(types))
+        results = self.result_types(types)
         values = self.primitive.bind(
             *present.values(),
             operation=self,
             operands=tuple(present),
-            results=results,
+            results=tuple(results),
+            high=any(type_.is_high for type_ in results.values()),
             devices=_request_for_devices(types),
         )
         return dict(zip(results, values, strict=True))
@@ -89,6 +91,10 @@ def pull_back(function: Function, linear: Types, cotangents: Arrays) -> Arrays:
     return gradients
 
 
+def _summed(operand: Array) -> Array:
+    return plainly_typed(operand) if jax.typeof(operand).sharding.spec.unreduced else operand
+
+
 def _request_for_devices(types: Types) -> ClosedJaxpr | None:
     """A parameter that makes JAX hand the lowering its devices, which Auto mesh axes need.
 
@@ -112,13 +118,19 @@ def _empty_partitioned_call() -> ClosedJaxpr:
 # The rest turns JAX's lists into names and back. JAX does not give its rules' arguments types.
 
 
-def _define(name: str) -> Primitive:
+def _runnable(name: str, result_types: Callable[..., list[ShapedArray]]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
-    primitive.def_abstract_eval(_result_types)
+    primitive.def_abstract_eval(result_types)
     for platform in (None, "cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+    return primitive
+
+
+def _define(name: str) -> Primitive:
+    primitive = _runnable(name, _result_types)
+    vars(primitive).update(is_high=lambda *_, high, **params: high, to_lojax=_in_low_types)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
@@ -150,6 +162,21 @@ def _result_types(*types: ShapedArray, operation: Operation, **params: Any) -> l
     return [found[name] for name in params["results"]]
 
 
+def _in_low_types(*values: Array, **params: Any) -> list[Array]:
+    """From jax 0.12 on, an `unreduced` type is "high": JAX compiles it as a stack of its terms."""
+    types = _result_types(*map(jax.typeof, values), **params)
+    stacks = _low_primitive().bind(*values, **params)
+    return [type_.raise_val(stack) for type_, stack in zip(types, stacks, strict=True)]
+
+
+@functools.cache
+def _low_primitive() -> Primitive:
+    def low_types(*types: ShapedArray, **params: Any) -> list[Any]:
+        return [low for high in _result_types(*types, **params) for low in high.lo_ty()]
+
+    return _runnable("jaxlp_in_low_types", low_types)
+
+
 def _lower(
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
@@ -164,7 +191,10 @@ def _lower(
     def on_the_mesh(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             found = function(by_name(params["operands"], arrays))
-        return [found[name] for name in params["results"]]
+        results = [found[name] for name in params["results"]]
+        if params["high"]:
+            return [low for y in results for low in jax.typeof(y).lower_val(y)]
+        return results
 
     return mlir.lower_fun(on_the_mesh)(ctx, *values)
 

@@ -149,7 +149,7 @@ def _choose_route(call: _Call, context: Any) -> Callable[[_Call, Arrays], Arrays
         # The callback is told how many parts an array has there, but not on which mesh axes.
         auto = ", ".join(repr(name) for name in mesh.auto_axes if name in open_axes)
         obstacle = f"inside a shard_map that leaves Auto axes open ({auto})"
-        remedy = "Make those axes Explicit, or put the call in a shard_map over them."
+        remedy = "Make those axes Explicit, or add them to its axis_names."
     elif call.whole.exported:
         obstacle = "when exported for a mesh with Auto axes"
         remedy = "Make the axes Explicit."

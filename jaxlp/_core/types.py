@@ -118,6 +118,8 @@ def with_spec(array: Array, spec: jax.P) -> Array:
 
 def plainly_typed(array: Array) -> Array:
     """Sums an array over its `unreduced` mesh axes, and its gradient over the `reduced` ones."""
+    if terms := jax.typeof(array).manual_axis_type.unreduced:
+        array = jax.lax.psum(array, tuple(sorted(terms, key=str)))
     return with_spec(array, jax.P(*spec_of(array)))
 
 

@@ -140,6 +140,15 @@ class ReducedTest(ShardingTestCase):
         self.assert_close(loss, oracle.CrossEntropy(logits, ids).loss)
         self.assert_close(stepped, table + logits[np.argsort(ids)])
 
+    def test_unreduced_argument_inside_shard_map(self):
+        @jax.shard_map(in_specs=(P("x"), P()), out_specs=P())
+        def loss(terms, labels):
+            return jaxlp.cross_entropy(jax.lax.pcast(terms[0], "x", to="unreduced"), labels)
+
+        terms, labels = self.normal((2, 3, 5)), self.integers(3, 5)
+        found, _ = self.run_sharded(loss, make_mesh("explicit"), (terms, labels), (P("x"), P()))
+        self.assert_close(found, oracle.CrossEntropy(oracle.f64(terms).sum(0), labels).loss)
+
     def test_inside_shard_map(self):
         point, batches = self.problem(32)
 
