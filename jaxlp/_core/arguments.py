@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxlp._core.specs import mesh_axes, plainly_typed
 from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, F16, F32, F64, Size, is_symbolic, mesh_axes, plainly_typed
+from jaxlp._core.types import BF16, F16, F32, F64, Size, is_symbolic
 
 Data: TypeAlias = ArrayLike | Sequence["Data"]
 Sharding: TypeAlias = jax.P | jax.NamedSharding

@@ -1,14 +1,19 @@
-"""Small pieces of `jax.numpy` that hold at both ends of the floating-point range."""
+"""Small pieces of arithmetic. Those on floats hold at both ends of the range."""
 
 import functools
 import math
+import operator
+from collections.abc import Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxlp._core.types import F64, Shape
+from jaxlp._core.types import F64, Shape, Size
+
+_Count = TypeVar("_Count", int, Array)
 
 
 def positions(shape: Shape, axis: int) -> Array:
@@ -16,6 +21,16 @@ def positions(shape: Shape, axis: int) -> Array:
     axis %= len(shape)
     sizes = [size if i == axis else 1 for i, size in enumerate(shape)]
     return jax.lax.broadcasted_iota(jnp.int32, sizes, axis)
+
+
+def ceil_div(size: _Count, divisor: Size) -> _Count:
+    """Also of symbolic sizes."""
+    return -(-size // divisor)
+
+
+def added_up(terms: Iterable[Array]) -> Array:
+    """`sum` would start from a constant 0, which is not linear."""
+    return functools.reduce(operator.add, terms)
 
 
 def magnitude(x: Array) -> Array:
@@ -62,7 +77,7 @@ def _scaled_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     terms = [] if isinstance(dx, SymbolicZero) else [scale * dx]
     if not isinstance(d_scale, SymbolicZero):
         terms.append(d_scale * jnp.where(jnp.isinf(x), 0, x))
-    return _scaled(scale, x), sum(terms[1:], terms[0])
+    return _scaled(scale, x), added_up(terms)
 
 
 @jax.custom_jvp

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jax.core import min_dim
 
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.body import TOKENS, VOCABULARY, Body
 from jaxlp._core.signature import Shard, Sizes
 from jaxlp._core.types import Size, is_symbolic
@@ -48,10 +49,10 @@ def choose_chunk_size(
     # copies outweigh what is saved. On a CPU they also take too long.
     if copied < held or (copied < 2 * held and not on_cpu):
         parts = 3 if 2 * copied < held else 4
-        size = min(size, max(-(-count // parts), fewest))
+        size = min(size, max(ceil_div(count, parts), fewest))
     if _TILE < size < count:  # Whole tiles of the products, shared evenly among the chunks.
-        chunks = -(-count // (size - size % _TILE))
-        size = -(-count // (_TILE * chunks)) * _TILE
+        chunks = ceil_div(count, size - size % _TILE)
+        size = ceil_div(count, _TILE * chunks) * _TILE
     return min(size, count)
 
 

@@ -8,21 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.body import KEPT, VOCABULARY, Body, Chunk, added
 from jaxlp._core.chunk_size import choose_chunk_size, packing_pays, tail_size
 from jaxlp._core.signature import Axes, Shard, Sizes
+from jaxlp._core.specs import rows_at, varying_axes, varying_over
 from jaxlp._core.split import Split
-from jaxlp._core.types import (
-    Arrays,
-    Size,
-    is_float,
-    omit,
-    pick,
-    rows_at,
-    sum_dtype,
-    varying_axes,
-    varying_over,
-)
+from jaxlp._core.types import Arrays, Size, is_float, omit, pick, sum_dtype
 
 
 def run(
@@ -125,7 +117,7 @@ class _Plan:
 
     def _over_slices(self, x: Arrays, start: Arrays) -> Arrays:
         (count,) = x[KEPT].shape
-        chunks = -(-count // self.size)
+        chunks = ceil_div(count, self.size)
         # The first chunk takes the remainder. It ignores its other tokens, and the next one
         # overwrites their results.
         remainder = count - (chunks - 1) * self.size
@@ -162,7 +154,7 @@ class _Plan:
                     for name, rows in pick(found, self.per_token).items()
                 }
 
-            return jax.lax.fori_loop(0, -((begin - end) // size), step, results)
+            return jax.lax.fori_loop(0, ceil_div(end - begin, size), step, results)
 
         kept = x[KEPT].sum(dtype=jnp.int32)
         tail = tail_size(self.chunk.shard, self.size)

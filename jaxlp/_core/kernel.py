@@ -10,7 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core.signature import Shard
-from jaxlp._core.types import Arrays, Shape, varying_axes, varying_over
+from jaxlp._core.specs import varying_axes, varying_over
+from jaxlp._core.types import Arrays, Shape
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

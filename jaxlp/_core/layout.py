@@ -14,8 +14,9 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxlp._core.signature import Axes, Layout, Result, Signature, Sizes, is_token_axis
+from jaxlp._core.specs import MeshAxes, mesh_of
 from jaxlp._core.transfer import Cuts, Transfer, count_parts, cuts_of, spec_from
-from jaxlp._core.types import MeshAxes, Shape, Types, is_symbolic, mesh_of, omit
+from jaxlp._core.types import Shape, Types, is_symbolic, omit
 
 Specs = Mapping[str, jax.P]
 
@@ -48,6 +49,9 @@ class Placement:
         """On Explicit mesh axes. For the results' types the tokens choose first, at any size."""
         operands = {name: types[name].sharding.spec for name in signature.operands if name in types}
         given = cls(signature, types, mesh_of(types), operands, results={})
+        if not given.mesh.explicit_axes:  # Tracing asks this often.
+            whole = {name: _typed_spec(result, {}) for name, result in signature.results.items()}
+            return dataclasses.replace(given, results=whole)
         public = {name: result for name, result in signature.results.items() if not result.internal}
         wishes = given._wishes()
         for result in public.values():

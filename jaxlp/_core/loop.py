@@ -20,8 +20,9 @@ from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Body, Derivative, Jvp, Vj
 from jaxlp._core.modes import TwoModes
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Axes, Result, Shard, Signature, Sum, token_axes
+from jaxlp._core.specs import gradient_spec
 from jaxlp._core.split import Split
-from jaxlp._core.types import BF16, Arrays, Types, gradient_spec, is_float, omit, sum_dtype
+from jaxlp._core.types import BF16, Arrays, Types, is_float, omit, sum_dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,20 +15,16 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxlp._core.batch import Batch, Mapped
-from jaxlp._core.types import (
+from jaxlp._core.specs import (
     NO_MESH,
-    Arrays,
-    Types,
     gradient_spec,
-    is_float,
     mesh_of,
-    omit,
-    pick,
     plainly_typed,
     varying_axes,
     varying_over,
     with_spec,
 )
+from jaxlp._core.types import Arrays, Types, is_float, omit, pick
 
 Function = Callable[[Arrays], Arrays]
 

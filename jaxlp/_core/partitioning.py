@@ -27,10 +27,10 @@ from jax.sharding import Mesh
 from jaxlp._core import backends
 from jaxlp._core.layout import Placement
 from jaxlp._core.operation import Function, Operation, by_name
+from jaxlp._core.per_shard import PerShard
 from jaxlp._core.signature import Axes, Layout, Shard, Signature
-from jaxlp._core.split import once
-from jaxlp._core.transfer import Transfer, spec_from
-from jaxlp._core.types import F64, NO_MESH, Arrays, Types, mesh_of, pick, plainly_typed, with_spec
+from jaxlp._core.specs import NO_MESH, mesh_of, plainly_typed, with_spec
+from jaxlp._core.types import F64, Arrays, Types
 
 
 class ShardedOperation(Operation):
@@ -174,17 +174,16 @@ def _left_to_xla(call: _Call, operands: Arrays) -> Arrays:
 
 def _explicit(call: _Call, operands: Arrays) -> Arrays:
     placement = Placement.of_types(call.signature, call.types)
-    program = _PerShard(call, placement)
-    in_specs = pick(program.operand_specs, operands)
+    program = PerShard(placement, call.operands, call.run)
     per_shard = jax.shard_map(
         program,
         mesh=placement.mesh,
-        in_specs=(in_specs,),
+        in_specs=(program.operand_specs,),
         out_specs=program.result_specs,
         axis_names=set(placement.mesh.axis_names) - set(placement.mesh.manual_axes),
         check_vma=False,
     )
-    return per_shard(jax.sharding.reshard(operands, in_specs))
+    return per_shard(jax.sharding.reshard(operands, program.operand_specs))
 
 
 def _auto(call: _Call, operands: Arrays) -> Arrays:
@@ -219,7 +218,8 @@ def _partition(
 ) -> tuple[Mesh, Callable[..., list[Array]], object, object]:
     operands = by_name(list(call.operands), [type_.sharding.spec for type_ in operand_types])
     results = by_name(list(call.results), [type_.sharding.spec for type_ in result_types])
-    program = _PerShard(call, Placement(call.signature, call.types, mesh, operands, results))
+    placement = Placement(call.signature, call.types, mesh, operands, results)
+    program = PerShard(placement, call.operands, call.run)
 
     def per_shard(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(NO_MESH):
@@ -229,53 +229,3 @@ def _partition(
     operand_shardings = tuple(jax.NamedSharding(mesh, program.operand_specs[n]) for n in operands)
     result_shardings = [jax.NamedSharding(mesh, program.result_specs[n]) for n in results]
     return mesh, per_shard, result_shardings, operand_shardings
-
-
-class _PerShard:
-    """What each device runs: its operands' way into the cheapest layout, the call, and the way out.
-
-    Gathers and slices are left to XLA, which shares them between calls. Left to itself, it may
-    gather a whole array in place of an exchange, and sum one in place of a scatter.
-    """
-
-    def __init__(self, call: _Call, placement: Placement) -> None:
-        self.call = call
-        self.layout = placement.cheapest_layout()
-        self.unreduced = {name: spec.unreduced for name, spec in placement.results.items()}
-
-        def is_ours(transfer: Transfer, axes: Axes) -> bool:
-            kinds = {step.kind for step in transfer.steps}
-            even = transfer.is_even(placement.shape(axes), placement.mesh.shape)
-            return even and bool(kinds & {"exchange", "scatter"})
-
-        self.entering: dict[str, Transfer] = {}
-        for name, axes in call.operands.items():
-            transfer = placement.entering(name, self.layout)
-            arrived = dataclasses.replace(transfer, source=transfer.target)
-            self.entering[name] = transfer if is_ours(transfer, axes) else arrived
-        self.leaving: dict[str, Transfer] = {}
-        for name, axes in call.results.items():
-            transfer = placement.leaving(name, self.layout)
-            only_summed = dataclasses.replace(transfer, target=transfer.source)
-            ours = is_ours(transfer, axes) or self.unreduced[name]
-            self.leaving[name] = transfer if ours else only_summed
-
-    @property
-    def operand_specs(self) -> dict[str, jax.P]:
-        return {name: spec_from(transfer.source) for name, transfer in self.entering.items()}
-
-    @property
-    def result_specs(self) -> dict[str, jax.P]:
-        return {n: spec_from(way.target, self.unreduced[n]) for n, way in self.leaving.items()}
-
-    def __call__(self, operands: Arrays) -> Arrays:
-        x = {name: self.entering[name].apply(array) for name, array in operands.items()}
-        found = self.call.run(self.layout, x)
-        return {name: self._finished(name, array) for name, array in found.items()}
-
-    def _finished(self, name: str, array: Array) -> Array:
-        result = self.call.signature.results[name]
-        array = self.leaving[name].apply(array).astype(result.dtype)
-        # Along these, each device has the whole value, but is to give a term of it.
-        copies = sorted(self.unreduced[name] - set(result.terms_along(self.layout)), key=str)
-        return once(tuple(copies), array)

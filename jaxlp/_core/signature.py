@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlp._core.arithmetic import ceil_div
+from jaxlp._core.specs import NO_SPEC, MeshAxes
 from jaxlp._core.split import Split
-from jaxlp._core.types import NO_SPEC, MeshAxes, Shape, Size, Types
+from jaxlp._core.types import Shape, Size, Types
 
 Axes = tuple[str, ...]  # A name for each axis of an array.
 Sizes = Mapping[str, Size]
@@ -111,7 +113,7 @@ class Shard:
 
     def split(self, axis: str) -> Split:
         parts = math.prod(map(jax.lax.axis_size, self.mesh_axes([axis])))
-        return Split(self.mesh_axes([axis]), -(-self.sizes[axis] // parts), self.sizes[axis])
+        return Split(self.mesh_axes([axis]), ceil_div(self.sizes[axis], parts), self.sizes[axis])
 
     def shape(self, axes: Axes) -> Shape:
         return tuple(self.split(axis).length for axis in axes)

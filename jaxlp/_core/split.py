@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import MeshAxes, Shape, Size, varying_axes
+from jaxlp._core.specs import MeshAxes, varying_axes
+from jaxlp._core.types import Shape, Size
 
 
 def once(axes: MeshAxes, array: Array) -> Array:

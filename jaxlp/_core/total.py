@@ -7,21 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
+from jaxlp._core.arithmetic import added_up
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.body import KEPT, TOKENS, VOCABULARY, Vjp
 from jaxlp._core.loop import Loop
 from jaxlp._core.modes import TwoModes
 from jaxlp._core.operation import Function
-from jaxlp._core.types import (
-    Arrays,
-    Types,
-    omit,
-    plainly_typed,
-    resharded,
-    spec_of,
-    sum_dtype,
-    with_spec,
-)
+from jaxlp._core.specs import plainly_typed, resharded, spec_of, with_spec
+from jaxlp._core.types import Arrays, Types, omit, sum_dtype
 
 WEIGHTS = "weights"
 TOTAL = "total"
@@ -79,7 +72,7 @@ class Total(TwoModes):
         body = Vjp(self.loop.body, with_results=True, gradients=wide)
         y, gradients = self.loop.differentiated(body, x, {self.term: weights})
         slopes = [self._inner_product(gradients[n], self._used(n, dx[n], x[KEPT])) for n in dx]
-        return y, sum(slopes[1:], slopes[0])
+        return y, added_up(slopes)
 
     def batch(self, batch: Batch) -> Mapped:
         weights = batch.along(0, shared=omit(batch.operands, [WEIGHTS]))[WEIGHTS]

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 import jax
 from jax import Array
 
-from jaxlp._core.types import MeshAxes, Shape, mesh_axes
+from jaxlp._core.specs import MeshAxes, mesh_axes
+from jaxlp._core.types import Shape
 
 Cuts = tuple[MeshAxes, ...]  # The mesh axes that split each axis of an array, major first.
 MeshShape = Mapping[Hashable, int]

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Constant, Data
-from jaxlp._core.types import is_float, is_symbolic, out_sharding, pick, resharded, spec_of
+from jaxlp._core.specs import out_sharding, resharded, spec_of
+from jaxlp._core.types import is_float, is_symbolic, pick
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.tokens import Given, Tokens
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
-from jaxlp._core.types import F64, Arrays, omit, pick, resharded, spec_of
+from jaxlp._core.types import F64, Arrays, omit, pick
 from jaxlp._loss.arguments import Keywords, Options, check_loss
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.formula import HeadCrossEntropy, loss_factors, token_losses

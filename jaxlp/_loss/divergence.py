@@ -11,8 +11,9 @@ from jax.core import min_dim
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.body import KEPT, VOCABULARY, Chunk, Derivative, DTypes, origin
 from jaxlp._core.signature import Axes, Shard
+from jaxlp._core.specs import mesh_of, resharded, spec_of, with_spec
 from jaxlp._core.total import TOTAL
-from jaxlp._core.types import F64, Arrays, Size, mesh_of, resharded, spec_of, sum_dtype, with_spec
+from jaxlp._core.types import F64, Arrays, Size, sum_dtype
 from jaxlp._loss.arguments import check_divergence, check_reduction
 from jaxlp._loss.cross_entropy import weighted
 from jaxlp._loss.head import HeadBody

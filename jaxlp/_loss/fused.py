@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core import backends
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.body import Chunk, added
 from jaxlp._core.kernel import Buffer, call
 from jaxlp._core.types import BF16, F32, Arrays, pick
@@ -39,7 +40,7 @@ class Passes:
         """This device's statistics, and the logits in an order that only `backward` reads."""
         tokens = len(self.x["hidden"])
         block = backends.cpu.logits_block
-        logits = Buffer((-(-self.rows.classes.length // block), tokens, block), F32)
+        logits = Buffer((ceil_div(self.rows.classes.length, block), tokens, block), F32)
         statistics = dict.fromkeys(("max", *LABEL_SUMS), Buffer((tokens,), F32))
         found = self._call(
             _FORWARD,
@@ -70,7 +71,7 @@ class Passes:
         results: Mapping[str, Buffer | None],
     ) -> Arrays:
         hidden = self.x["hidden"].astype(BF16)
-        labels = kernels.listed(own_operands(self.x, self.rows), kernels.LABEL_OPERANDS)
+        labels = kernels.operands_of(own_operands(self.x, self.rows), kernels.LABEL_OPERANDS)
         scratch = backends.cpu.linear_scratch_bytes(*hidden.shape, self.rows.classes.length)
         attributes = {"head_transposed": self.projection.layout == "dv"}
         return call(

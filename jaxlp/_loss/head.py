@@ -10,7 +10,8 @@ from jax import Array
 from jaxlp._core.arithmetic import scaled
 from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, added
 from jaxlp._core.signature import Axes, Shard
-from jaxlp._core.types import BF16, F16, Arrays, omit, pick, sum_dtype, varying_axes, varying_over
+from jaxlp._core.specs import varying_axes, varying_over
+from jaxlp._core.types import BF16, F16, Arrays, omit, pick, sum_dtype
 from jaxlp._loss import fused
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.products import Products, copies_held, fp16_unit

@@ -24,7 +24,7 @@ _KERNEL_FACTORS = ("per_nll", "per_lse", "per_lse_squared", "per_logit")
 Buffers = dict[str, Buffer | None]
 
 
-def listed(x: Arrays, names: Iterable[str]) -> dict[str, Array | None]:
+def operands_of(x: Arrays, names: Iterable[str]) -> dict[str, Array | None]:
     return {name: x.get(name) for name in names}
 
 
@@ -77,7 +77,7 @@ def _call_softmax(
     statistics = {"max": Buffer(rows, F32), "argmax": argmax, **_sum_buffers(x, options)}
     found = call(
         target,
-        operands=listed(x, [*_SOFTMAX_OPERANDS, *more_operands]),
+        operands=operands_of(x, [*_SOFTMAX_OPERANDS, *more_operands]),
         results=statistics | (more_results or {}) | row_scratch(),
         attributes=row_attributes(options) | {"around_top": options.around_top},
         in_place=in_place,
@@ -122,7 +122,7 @@ def _gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array
         x = x | {"picks": picks, "picked": picked}
     found = call(
         gradient.target,
-        operands=listed(x, [*_SOFTMAX_OPERANDS, "max", *SUMS]),
+        operands=operands_of(x, [*_SOFTMAX_OPERANDS, "max", *SUMS]),
         results={"gradient": Buffer(x["logits"].shape, dtype), **row_scratch()},
         attributes=row_attributes(options)
         | {"around_top": options.around_top, "of_targets": of == "targets"},
@@ -135,7 +135,7 @@ def _curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
     names = ["logits", *LABEL_OPERANDS, "max", "d_logits", *TANGENT.joined(cotangents, cotangents)]
     found = call(
         curvature.target,
-        operands=listed(x, names),
+        operands=operands_of(x, names),
         results={"curvature": Buffer(x["logits"].shape, dtype), **row_scratch()},
         attributes=row_attributes(options),
     )
@@ -147,7 +147,7 @@ def _largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
     buffer = functools.partial(Buffer, (*x["logits"].shape[:-1], k))
     found = call(
         _top_k.target,
-        operands=listed(x, ["logits", "class_limit"]),
+        operands=operands_of(x, ["logits", "class_limit"]),
         results={"top": buffer(F32), "classes": buffer(INT32), "scratch": scratch},
         attributes=class_attributes(options),
     )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.body import TOKENS, DTypes
 from jaxlp._core.signature import Axes
-from jaxlp._core.types import Arrays, resharded, spec_of, sum_dtype
+from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.types import Arrays, sum_dtype
 from jaxlp._loss.arguments import check_log_probs
 from jaxlp._loss.distribution import Distribution, nan_unless
 from jaxlp._loss.head import HeadLoss

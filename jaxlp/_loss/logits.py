@@ -12,17 +12,9 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.specs import out_sharding, plainly_typed, spec_of
 from jaxlp._core.split import Split
-from jaxlp._core.types import (
-    F64,
-    Arrays,
-    Shape,
-    is_symbolic,
-    out_sharding,
-    plainly_typed,
-    spec_of,
-    sum_dtype,
-)
+from jaxlp._core.types import F64, Arrays, Shape, is_symbolic, sum_dtype
 from jaxlp._loss.plain import shaped
 from jaxlp._loss.types import Projection, Shaping
 

@@ -14,13 +14,15 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arguments import compiled
+from jaxlp._core.arithmetic import added_up
 from jaxlp._core.body import added
 from jaxlp._core.composite import Composite
 from jaxlp._core.modes import Pair, TwoModes, is_one
 from jaxlp._core.operation import Operation
 from jaxlp._core.signature import Shard
+from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
-from jaxlp._core.types import Arrays, Types, jvp_of, omit, pick, resharded, spec_of
+from jaxlp._core.types import Arrays, Types, jvp_of, omit, pick
 from jaxlp._loss import kernels
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.shards import total_weight
@@ -141,7 +143,7 @@ class _Slope(Composite):
     def parts(self, x: Arrays) -> Arrays:
         dy = SoftmaxTangent(self.options)(**omit(x, [*SUMS, "unit_gradient"]))
         slopes = [(x[name] * dy[name]).sum() for name in pick(x, SUMS)]
-        return dy | {TOTAL: sum(slopes[1:], slopes[0])}
+        return dy | {TOTAL: added_up(slopes)}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         if (

@@ -14,17 +14,9 @@ from jax import Array
 from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, DTypes, Jvp, Vjp
 from jaxlp._core.loop import Loop
 from jaxlp._core.signature import Axes, Shard
+from jaxlp._core.specs import varying_axes, varying_over
 from jaxlp._core.total import TOTAL, WEIGHTS, Total
-from jaxlp._core.types import (
-    Arrays,
-    Size,
-    is_symbolic,
-    omit,
-    pick,
-    sum_dtype,
-    varying_axes,
-    varying_over,
-)
+from jaxlp._core.types import Arrays, Size, is_symbolic, omit, pick, sum_dtype
 from jaxlp._loss.head import HeadBody
 from jaxlp._loss.logits import Source
 from jaxlp._loss.products import Products, copies_held

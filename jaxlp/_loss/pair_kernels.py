@@ -28,10 +28,9 @@ def _call(
     attributes = OTHER.joined(kernels.class_attributes(options.rows), other_shaping)
     attributes["skip_label"] = np.int64(options.rows.skip_label)
     attributes["beta"] = np.float32(options.beta)
-    operands = kernels.listed(x, [*_OPERANDS, *more_operands])
-    return omit(
-        call(target, operands, results | kernels.row_scratch(), attributes | flags), ["scratch"]
-    )
+    operands = kernels.operands_of(x, [*_OPERANDS, *more_operands])
+    found = call(target, operands, results | kernels.row_scratch(), attributes | flags)
+    return omit(found, ["scratch"])
 
 
 def _sums(x: Arrays, options: PairOptions) -> Arrays:
@@ -40,9 +39,8 @@ def _sums(x: Arrays, options: PairOptions) -> Arrays:
 
 def _tangent(x: Arrays, options: PairOptions) -> Array:
     operands = [*PULLS, "d_logits", "d_other_logits"]
-    return _call(tangent.target, x, options, operands, {"slope": Buffer(x["max"].shape, F32)})[
-        "slope"
-    ]
+    found = _call(tangent.target, x, options, operands, {"slope": Buffer(x["max"].shape, F32)})
+    return found["slope"]
 
 
 def _gradient(x: Arrays, options: PairOptions, of: str, dtype: np.dtype) -> Array:

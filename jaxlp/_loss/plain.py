@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import positions, scaled, times
-from jaxlp._core.types import Arrays, jvp_of, pick, rows_at, sum_dtype
+from jaxlp._core.specs import rows_at
+from jaxlp._core.types import Arrays, jvp_of, pick, sum_dtype
 from jaxlp._loss.types import NO_LABEL, SUMS, TANGENT, RowOptions, Shaping
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core import backends
-from jaxlp._core.body import TOKENS, VOCABULARY
+from jaxlp._core.body import KEPT, TOKENS, VOCABULARY
 from jaxlp._core.kernel import Buffer, call
 from jaxlp._core.signature import Shard
 from jaxlp._core.split import Split
@@ -34,7 +34,7 @@ def _product(
             "left": x[left],
             "right": x[right],
             "addend": x.get("addend"),
-            "kept": x["kept"].astype(jnp.uint8),
+            "kept": x[KEPT].astype(jnp.uint8),
             "class_limit": classes.real_length[None],
             "scale": x["scale"][None] if "scale" in x else None,
         },
@@ -59,7 +59,7 @@ def _plain_product(
     """See `Product`. XLA reads all of the head, so its padding has to be finite."""
     subscripts = {"logits": "tv", "hidden": "td", "head": projection.layout}
     left, right = (name for name in subscripts if name != result)
-    kept = x["kept"][:, None]
+    kept = x[KEPT][:, None]
     if result == "head":
         x = x | {"hidden": jnp.where(kept, x["hidden"], 0)}
     wide = sum_dtype(projection.dtype)

@@ -48,9 +48,8 @@ class Product(ShardedOperation):
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         all_f32 = self.projection.dtype == self.projection.head_dtype == F32
         if self.result == "logits" and all_f32 and shard.sizes[TOKENS] == 1:
-            shard = dataclasses.replace(
-                shard, kernels=None
-            )  # XLA reads the head without packing it.
+            # XLA reads the head without packing it.
+            shard = dataclasses.replace(shard, kernels=None)
         found = product(shard, self.result, x, self.projection, self.classes, self.dtype)
         return {self.result: found}
 

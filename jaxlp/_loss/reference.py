@@ -11,7 +11,8 @@ from jax import Array
 from jaxlp import _loss
 from jaxlp._core.arguments import Data, compiled, specifies
 from jaxlp._core.arithmetic import scaled, times
-from jaxlp._core.types import resharded, spec_of, sum_dtype
+from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.types import sum_dtype
 from jaxlp._loss import arguments
 from jaxlp._loss.arguments import Options
 from jaxlp._loss.cross_entropy import weighted

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.specs import MeshAxes
 from jaxlp._core.split import Split
-from jaxlp._core.types import Arrays, MeshAxes, pick
+from jaxlp._core.types import Arrays, pick
 from jaxlp._loss.types import NO_LABEL, SUMS, RowOptions
 
 _UNDERFLOW = 800  # `exp` of minus this is 0, even in f64.
@@ -33,7 +34,7 @@ def own_operands(x: Arrays, options: RowOptions) -> Arrays:
     return x | own
 
 
-def numbered(own_classes: Array, classes: Split) -> Array:
+def in_all_classes(own_classes: Array, classes: Split) -> Array:
     """From this device's numbers for its classes to everyone's."""
     if not classes.axes:
         return own_classes

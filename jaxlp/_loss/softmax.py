@@ -12,7 +12,7 @@ from jaxlp._core.signature import Shard
 from jaxlp._core.types import INT32, Arrays, Types, jvp_of, omit, pick, sum_dtype
 from jaxlp._loss import kernels, plain
 from jaxlp._loss.on_rows import LinearOnRows, OnRows
-from jaxlp._loss.shards import merged, numbered, own_operands
+from jaxlp._loss.shards import in_all_classes, merged, own_operands
 from jaxlp._loss.types import ROWS, SUMS, TANGENT, RowOptions
 
 CONSTANTS = ("max", "argmax")
@@ -54,7 +54,7 @@ class OnSoftmax(OnRows):
         kernel = kernels.with_tangent if dx else kernels.softmax
         own, d_own = TANGENT.parted(kernel(shard, own_operands(x, options), options))
         if options.around_top:
-            own["argmax"] = numbered(own["argmax"], options.classes)
+            own["argmax"] = in_all_classes(own["argmax"], options.classes)
         over = shard.mesh_axes(["classes"])
         y, dy = jvp_of(lambda own: merged(held_constant(own), x, options, over), own, d_own)
         return TANGENT.joined(y, pick(dy, d_own))

@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxlp._core.arguments import Constant
 from jaxlp._core.arithmetic import mean_of
-from jaxlp._core.types import Arrays, pick, resharded, rows_at, varying_axes, varying_over
+from jaxlp._core.specs import resharded, rows_at, varying_axes, varying_over
+from jaxlp._core.types import Arrays, pick
 from jaxlp._loss.logits import Source
 from jaxlp._loss.types import NO_LABEL, RowOptions, Shaping
 

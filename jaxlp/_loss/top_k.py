@@ -15,19 +15,9 @@ from jaxlp._core.body import KEPT, TOKENS, Chunk, Derivative, DTypes, Jvp
 from jaxlp._core.loop import Loop
 from jaxlp._core.modes import Pair
 from jaxlp._core.signature import Axes, Shard, Signature
+from jaxlp._core.specs import MeshAxes, resharded, spec_of
 from jaxlp._core.split import Split
-from jaxlp._core.types import (
-    INT32,
-    Arrays,
-    MeshAxes,
-    Size,
-    Types,
-    is_symbolic,
-    pick,
-    resharded,
-    spec_of,
-    sum_dtype,
-)
+from jaxlp._core.types import INT32, Arrays, Size, Types, is_symbolic, pick, sum_dtype
 from jaxlp._loss import kernels
 from jaxlp._loss.arguments import check_top_k
 from jaxlp._loss.distribution import nan_unless
@@ -37,7 +27,7 @@ from jaxlp._loss.logits import Logits
 from jaxlp._loss.over_head import head_operands
 from jaxlp._loss.plain import first_of
 from jaxlp._loss.product_kernel import product
-from jaxlp._loss.shards import decay, numbered, own_operands
+from jaxlp._loss.shards import decay, in_all_classes, own_operands
 from jaxlp._loss.softmax import OnSoftmax
 from jaxlp._loss.tokens import Tokens, own_logits
 from jaxlp._loss.types import NO_LABEL
@@ -140,7 +130,7 @@ class _Largest(OnSoftmax):
         shard, options = self.on(shard)
         k = _at_most(self.k, options.classes.length)
         own = kernels.largest(shard, own_operands(x, options), options, k)
-        own["classes"] = numbered(own["classes"], options.classes)
+        own["classes"] = in_all_classes(own["classes"], options.classes)
         return _merged(own, shard.mesh_axes(["classes"]), self.k)
 
 

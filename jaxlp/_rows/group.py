@@ -18,7 +18,8 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import F32, Arrays, Size, resharded, spec_of, with_spec
+from jaxlp._core.specs import resharded, spec_of, with_spec
+from jaxlp._core.types import F32, Arrays, Size
 from jaxlp._rows.plain_bags import striped
 from jaxlp._rows.rounding import noise
 from jaxlp._rows.types import BAD_ID, PADDING, Feature

@@ -14,7 +14,8 @@ from jax import Array
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Axes, Result, Shard, Signature, Sum, token_axes
-from jaxlp._core.types import INT32, Arrays, MeshAxes, Size, Types, gradient_spec, sum_dtype
+from jaxlp._core.specs import MeshAxes, gradient_spec
+from jaxlp._core.types import INT32, Arrays, Size, Types, sum_dtype
 from jaxlp._rows import bag_kernels, plain, plain_bags
 from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes

@@ -1,20 +1,20 @@
 """The operation that pools bags in one call, whatever their options."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters import ad
 
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.operation import pull_back
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
+from jaxlp._core.specs import NO_SPEC, with_spec
 from jaxlp._core.split import Split
-from jaxlp._core.types import INT32, NO_SPEC, Arrays, Types, pick, sum_dtype, with_spec
+from jaxlp._core.types import INT32, Arrays, Types, jvp_of, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, plain, scaling
 from jaxlp._rows.bags import bags_of
 from jaxlp._rows.picks import Pick, merge_maxima
@@ -81,9 +81,8 @@ class Pool(ShardedOperation):
         (pooled,) = bag_kernels.pool_rows(shard, table, features, side, dtype, shrinks)
         return {"pooled": pooled}
 
-    def in_steps(self, constants: Arrays, moving: Arrays) -> Array:
+    def in_steps(self, x: Arrays) -> Array:
         """`pooled`, from operations that have derivatives. A bag that is not sound is 0 here."""
-        x = constants | moving
         table, ids, weights, rates = x["table"], x["ids"], x.get("weights"), x.get("rates")
         wide = sum_dtype(table.dtype, self.dtype)
         bags = bags_of(ids, x.get("offsets"))
@@ -123,18 +122,18 @@ class Pool(ShardedOperation):
         dx = pick(dx, ["table", "weights"])
         if not dx:
             return y, {}
-        in_steps = functools.partial(self.in_steps, x | pick(y, ["picks"]))
-        _, tangent = jax.jvp(in_steps, (pick(x, dx),), (dx,))
-        return y, {"pooled": with_spec(tangent, jax.typeof(y["pooled"]).sharding.spec)}
+        _, dy = jvp_of(self._results_in_steps, x | pick(y, ["picks"]), dx)
+        return y, dy
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         is_linear = self.mode == "sum" or (self.mode != "max" and "weights" not in linear)
         if not is_linear or (self.max_norm is not None and "table" in linear):
             raise TypeError(f"these bags are not linear in {' and '.join(linear)}")
-        zeros = {name: ad.zeros_like_aval(type_) for name, type_ in linear.items()}
-        pull = jax.linear_transpose(functools.partial(self.in_steps, known), zeros)
-        (gradients,) = pull(cotangents["pooled"])
-        return gradients
+        return pull_back(lambda moving: self._results_in_steps(known | moving), linear, cotangents)
+
+    def _results_in_steps(self, x: Arrays) -> Arrays:
+        types = self.result_types(jax.tree.map(jax.typeof, omit(x, ["picks"])))
+        return {"pooled": with_spec(self.in_steps(x), types["pooled"].sharding.spec)}
 
     def batch(self, batch: Batch) -> Mapped:
         x, axis = as_more_slots(batch, {"table": batch.ndim("table") - 2})

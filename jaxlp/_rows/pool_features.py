@@ -1,7 +1,6 @@
 """The operation that pools all the features of a group of tables in one call."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 
@@ -9,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters import ad
 
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.operation import pull_back
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum
-from jaxlp._core.types import INT32, Arrays, Types, pick, resharded, sum_dtype
+from jaxlp._core.specs import resharded
+from jaxlp._core.types import INT32, Arrays, Types, jvp_of, pick, sum_dtype
 from jaxlp._rows import bag_kernels
 from jaxlp._rows.features import (
     Bags,
@@ -77,9 +77,8 @@ class PoolFeatures(ShardedOperation):
         parts = bag_kernels.pool_rows(shard, x["table"], own, side, sum_dtype(self.dtype))
         return numbered("pooled", parts)
 
-    def by_mode(self, constants: Arrays, moving: Arrays) -> Arrays:
+    def by_mode(self, x: Arrays) -> Arrays:
         """The same results from one list of bags a mode, so that features share a gradient."""
-        x = constants | moving
         table = x["table"]
         features = [in_matrix(f, table.shape[-2]) for f in features_of(x, self.readings)]
         pooled: Arrays = {}
@@ -93,14 +92,11 @@ class PoolFeatures(ShardedOperation):
         }
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        _, tangents = jax.jvp(functools.partial(self.by_mode, x), (pick(x, dx),), (dx,))
+        _, tangents = jvp_of(self.by_mode, x, dx)
         return self(**x), tangents
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
-        zeros = {name: ad.zeros_like_aval(type_) for name, type_ in linear.items()}
-        pull = jax.linear_transpose(lambda x: pick(self.by_mode(known, x), cotangents), zeros)
-        (gradients,) = pull(cotangents)
-        return gradients
+        return pull_back(lambda x: pick(self.by_mode(known | x), cotangents), linear, cotangents)
 
     def batch(self, batch: Batch) -> Mapped:
         x, axis = as_more_slots(batch, {"table": batch.ndim("table") - 2})

@@ -10,14 +10,15 @@ from jax import Array
 from jaxlp import _rows
 from jaxlp._core.arguments import Data, Sharding, compiled, specifies
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import Size, placed, resharded, rows_at, spec_of, sum_dtype
+from jaxlp._core.specs import placed, resharded, rows_at, spec_of
+from jaxlp._core.types import Size, sum_dtype
 from jaxlp._rows import plain
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.lookup import Lookup, check_lookup
 from jaxlp._rows.plain_bags import find_bags
 from jaxlp._rows.scaling import divided, in_own_units, limit_norm, scale_tangent
 from jaxlp._rows.sparse import check_size, resized
-from jaxlp._rows.writes import check_update, check_values, listed
+from jaxlp._rows.writes import check_update, check_values, flattened
 
 
 @specifies(_rows.embedding)
@@ -65,7 +66,7 @@ _add_rows = compiled()(plain.add_rows)
 
 @compiled()
 def _set_rows(table: Array, rows: Array, values: Array, seeds: Array | None) -> Array:
-    rows, values = listed(table, rows, values, seeds)
+    rows, values = flattened(table, rows, values, seeds)
     count = table.shape[0]
     named = jnp.where((rows >= 0) & (rows < count), rows, count)
     last = jnp.full(count + 1, -1, jnp.int32).at[named].max(positions(rows.shape, 0))[:-1]

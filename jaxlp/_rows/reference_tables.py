@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxlp import _rows
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import Arrays, resharded, spec_of, sum_dtype
+from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.types import Arrays, sum_dtype
 from jaxlp._rows.features import Bags, Reading
 from jaxlp._rows.group import stored_rows
 from jaxlp._rows.optimizers import Rule

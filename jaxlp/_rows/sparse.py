@@ -18,16 +18,8 @@ from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.operation import Function, Operation, by_name
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.types import (
-    INT32,
-    Arrays,
-    Size,
-    Types,
-    is_symbolic,
-    resharded,
-    spec_of,
-    varying_axes,
-)
+from jaxlp._core.specs import resharded, spec_of, varying_axes
+from jaxlp._core.types import INT32, Arrays, Size, Types, is_symbolic
 from jaxlp._rows import kernels
 from jaxlp._rows.lookup import Lookup, check_lookup
 from jaxlp._rows.slots import slot_axes

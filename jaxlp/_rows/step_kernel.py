@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.kernel import Buffer, Kernel, call
 from jaxlp._core.types import F32, INT32, Arrays, sum_dtype
 from jaxlp._rows import bag_kernels, kernels, plain, plain_bags
@@ -44,7 +45,7 @@ class Step(NamedTuple):
 def _custom_call(state: Arrays, step: Step) -> Arrays:
     rule = step.rule
     entries = sum(map(bag_kernels.entry_count, step.features))
-    pages = sum(-(-math.prod(feature.shape) // _BAGS_PER_PAGE) for feature in step.features)
+    pages = sum(ceil_div(math.prod(feature.shape), _BAGS_PER_PAGE) for feature in step.features)
     partials, width = kernels.slice_scratch(entries, state["tables"].shape[1])["partials"].shape
     buffers = {part: Buffer(x.shape, x.dtype) for part, x in state.items()}
     found = call(

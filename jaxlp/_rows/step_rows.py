@@ -11,7 +11,8 @@ from jax import Array
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.types import INT32, Arrays, Types, omit, pick, resharded, spec_of, sum_dtype
+from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.types import INT32, Arrays, Types, jvp_of, omit, pick, sum_dtype
 from jaxlp._rows import kernels, plain, step_kernel
 from jaxlp._rows.features import (
     Bags,
@@ -73,8 +74,8 @@ class StepRows(ShardedOperation):
         return step_kernel.step_rows(shard, pick(x, PARTS), step)
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        def in_steps(moving: Arrays) -> Arrays:
-            whole = jax.tree.map(resharded, x | moving)
+        def in_steps(x: Arrays) -> Arrays:
+            whole = jax.tree.map(resharded, x)
             step = self._step(whole, x["tables"].shape[0])
             rows, moved = step_kernel.stepped_rows(pick(whole, PARTS), step)
             return {
@@ -83,7 +84,7 @@ class StepRows(ShardedOperation):
             }
 
         y = self(**x)
-        _, dy = jax.jvp(in_steps, (pick(x, dx),), (dx,))
+        _, dy = jvp_of(in_steps, x, dx)
         return y, {part: resharded(dy[part], spec_of(y[part])) for part in y}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:

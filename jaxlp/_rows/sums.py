@@ -16,10 +16,12 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
+from jaxlp._core.arithmetic import added_up
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
-from jaxlp._core.types import NO_SPEC, Arrays, Size, Types, gradient_spec, omit, pick, sum_dtype
+from jaxlp._core.specs import NO_SPEC, gradient_spec
+from jaxlp._core.types import Arrays, Size, Types, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, kernels
 from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
@@ -129,8 +131,8 @@ class SumRows(ShardedOperation):
         # Two terms are added before they are rounded.
         dtype = sum_dtype(self.dtype) if len(terms) == 2 else self.dtype
         tangent = dataclasses.replace(self, dtype=dtype, linear=True)
-        first, *rest = (tangent(**operands)["sums"] for operands in terms)
-        return self(**x), {"sums": sum(rest, first).astype(self.dtype)}
+        total = added_up(tangent(**operands)["sums"] for operands in terms)
+        return self(**x), {"sums": total.astype(self.dtype)}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         source_ids = known.get("source_ids")
@@ -193,7 +195,7 @@ class DotRows(ShardedOperation):
             terms.append(dots * x["rates"] if "rates" in x else dots)
         if "right" in dx:
             terms.append(self(**x | pick(dx, ["right"]))["dots"])
-        return self(**x), {"dots": sum(terms[1:], terms[0])} if terms else {}
+        return self(**x), {"dots": added_up(terms)} if terms else {}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         sides = {"left": self.left_side, "right": self.right_side}

@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, Sharding, compiled
-from jaxlp._core.types import F32, INT32, Arrays, Shape, Spec, part_of, sum_dtype
+from jaxlp._core.specs import Spec, part_of
+from jaxlp._core.types import F32, INT32, Arrays, Shape, sum_dtype
 from jaxlp._rows import table_arguments
 from jaxlp._rows.features import Bags, Reading, shape_of_bags
 from jaxlp._rows.group import Group

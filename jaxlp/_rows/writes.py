@@ -12,7 +12,8 @@ from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.types import INT32, Arrays, Types, resharded, spec_of
+from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.types import INT32, Arrays, Types
 from jaxlp._rows import kernels, plain
 from jaxlp._rows.rounding import rounded, seeds_of
 from jaxlp._rows.slots import matrix_axes, own_ids, slot_axes
@@ -122,7 +123,7 @@ def check_values(
     return table, rows, values, None if key is None else seeds_of(key)
 
 
-def listed(table: Array, rows: Array, values: Array, seeds: Array | None) -> tuple[Array, Array]:
+def flattened(table: Array, rows: Array, values: Array, seeds: Array | None) -> tuple[Array, Array]:
     """The rows along one axis, and their values in the table's dtype."""
     rows = resharded(rows).ravel()
     values = resharded(values).reshape(rows.size, math.prod(table.shape[1:]))
@@ -132,7 +133,7 @@ def listed(table: Array, rows: Array, values: Array, seeds: Array | None) -> tup
 
 @compiled()
 def _set(table: Array, rows: Array, values: Array, seeds: Array | None) -> Array:
-    rows, values = listed(table, rows, values, seeds)
+    rows, values = flattened(table, rows, values, seeds)
     places = Distinct(table.shape[0])(ids=rows)["places"]
     order = positions(rows.shape, 0)
     last = jnp.zeros(rows.size + 1, INT32).at[places].max(order)[places]

@@ -74,6 +74,7 @@ MISTAKES = {
     "bias": [np.ones(4), 1.0, np.ones(3, int)],
     "key": [0, "x", np.zeros((3, 2), np.uint32)],
     "vocab_axis_name": ["no such axis"],
+    "out_sharding": ["x", jax.P("x")],
 }
 OWN_MISTAKES = {
     ("log_probs", "ids"): [value for value in NOT_INTEGERS if value is not None],
