@@ -56,7 +56,7 @@ def features(name: str, docstring: str) -> dict[str, list[int]]:
     words = text.words(docstring.lower())
     return {
         "text": hashed(words),
-        "name": hashed(part.lower() for part in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)),
+        "name": hashed(word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)),
         "phrases": hashed(map(" ".join, itertools.pairwise(words))),
     }
 

@@ -1,7 +1,6 @@
 """Trains a small language model in bf16 with f32 master weights, and compares it with plain JAX."""
 
 import argparse
-import pathlib
 import statistics
 
 import jax
@@ -16,9 +15,7 @@ BATCH, LENGTH, WIDTH, LAYERS, HEADS, RATE = 32, 32, 128, 2, 4, 2e-3
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=pathlib.Path, help="default: CPython's documentation"
-    )
+    text.add_file_argument(parser)
     parser.add_argument("--steps", type=training.positive, default=600)
     arguments = parser.parse_args()
     ids, classes = text.encode(text.read(arguments.file))

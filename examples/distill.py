@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import itertools
-import pathlib
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,9 +51,7 @@ def without_repeats(corpus: str) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=pathlib.Path, help="default: CPython's documentation"
-    )
+    text.add_file_argument(parser)
     parser.add_argument("--student", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--teacher", default="openai-community/gpt2", help="a name or a folder")
     for name, default in (("steps", 40), ("batch", 4), ("length", 64), ("held-out-batches", 8)):

@@ -1,7 +1,6 @@
 """Fine-tunes a pretrained GPT-2 on a text file, and estimates the Hessian's top eigenvalue."""
 
 import argparse
-import pathlib
 from typing import Any
 
 import jax
@@ -13,6 +12,8 @@ from examples.gpt2 import UNUSED_ARRAYS, Encoder, check_length, load, load_encod
 from examples.transformer import Params, PlainTransformer, Transformer
 
 __all__ = ["UNUSED_ARRAYS", "Encoder", "load", "load_encoder", "locate", "main", "top_eigenvalue"]
+
+RATE = 5e-5
 
 
 def top_eigenvalue(loss: training.Loss, params: Params, batch: Any, iterations: int) -> list[float]:
@@ -33,9 +34,7 @@ def top_eigenvalue(loss: training.Loss, params: Params, batch: Any, iterations: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=pathlib.Path, help="default: CPython's documentation"
-    )
+    text.add_file_argument(parser)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     for name, default in (("steps", 20), ("batch", 4), ("length", 128), ("iterations", 8)):
         parser.add_argument(f"--{name}", type=training.positive, default=default)
@@ -47,14 +46,14 @@ def main() -> None:
     model, probe = Transformer(heads), next(batches)
 
     before = jax.jit(model.loss)(params, probe)
-    params, _ = training.run(training.make_step(model.loss, 5e-5), params, batches, arguments.steps)
+    params, _ = training.run(training.make_step(model.loss, RATE), params, batches, arguments.steps)
     print(f"Loss on one batch: {before:.3f} before, {jax.jit(model.loss)(params, probe):.3f} after")
     estimates = top_eigenvalue(
         Transformer(heads, jnp.float32).loss, params, probe[:1], arguments.iterations
     )
     print("Eigenvalue of largest size, by iteration:", " ".join(f"{x:.1f}" for x in estimates))
     for name, each in (("jaxlp", model), ("plain JAX", PlainTransformer(heads))):
-        cost = training.cost(training.make_step(each.loss, 5e-5), params, probe, repeats=3)
+        cost = training.cost(training.make_step(each.loss, RATE), params, probe, repeats=3)
         print(f"{name:10}{cost}")
 
 

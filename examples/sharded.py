@@ -5,7 +5,6 @@ On one CPU, set JAX_NUM_CPU_DEVICES=2. For many processes, start each with --coo
 
 import argparse
 import dataclasses
-import pathlib
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ import jaxlp
 from examples import text, training, transformer
 from examples.transformer import TABLE, Params, Transformer
 
-LENGTH, WIDTH, HEADS, RATE = 16, 32, 2, 5e-3
+BATCH, LENGTH, WIDTH, HEADS, RATE = 8, 16, 32, 2, 5e-3
 AXIS = "devices"
 
 # The specs of the batch and of the table. The first three need nothing else.
@@ -65,7 +64,8 @@ def staged_loss(model: Transformer, params: Params, batch: Array) -> Array:
 def set_up(split: str, dtype: Any, corpus: str, mesh: jax.sharding.Mesh) -> tuple[Any, Params, Any]:
     """A loss, its parameters and its batches. Use them under `jax.set_mesh(mesh)`."""
     ids, classes = text.encode(corpus, most=1024)
-    params = transformer.init(-(-classes // 8) * 8, LENGTH, WIDTH, layers=1)
+    padded = -(-classes // BATCH) * BATCH  # So whatever divides the batch divides the table too.
+    params = transformer.init(padded, LENGTH, WIDTH, layers=1)
     batch_spec, table_spec = SPLITS[split]
     specs = dict.fromkeys(params, P()) | {TABLE: table_spec}
 
@@ -86,7 +86,7 @@ def set_up(split: str, dtype: Any, corpus: str, mesh: jax.sharding.Mesh) -> tupl
     return (
         loss,
         jax.tree.map(place, params, specs),
-        (place(x, batch_spec) for x in text.batches(ids, 8, LENGTH)),
+        (place(x, batch_spec) for x in text.batches(ids, BATCH, LENGTH)),
     )
 
 
@@ -107,9 +107,7 @@ def join(coordinator: str, processes: int, index: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "file", nargs="?", type=pathlib.Path, help="default: CPython's documentation"
-    )
+    text.add_file_argument(parser)
     parser.add_argument("--split", choices=SPLITS, default="data")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--steps", type=training.positive, default=300)
@@ -120,8 +118,8 @@ def main() -> None:
     corpus = text.read(arguments.file)
     if arguments.coordinator:
         join(arguments.coordinator, arguments.processes, arguments.index)
-    if 8 % jax.device_count():
-        parser.error(f"a batch of 8 needs 1, 2, 4 or 8 devices; there are {jax.device_count()}")
+    if BATCH % jax.device_count():
+        parser.error(f"{jax.device_count()} devices cannot share a batch of {BATCH} evenly")
     mesh = make_mesh(jax.devices())
     loss, params, batches = set_up(arguments.split, arguments.dtype, corpus, mesh)
     with jax.set_mesh(mesh):

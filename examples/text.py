@@ -1,5 +1,6 @@
 """Reads training text, and cuts it into batches."""
 
+import argparse
 import collections
 import itertools
 import pathlib
@@ -8,6 +9,13 @@ import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
+
+
+def add_file_argument(parser: argparse.ArgumentParser) -> None:
+    """The optional `file` that `read` takes."""
+    parser.add_argument(
+        "file", nargs="?", type=pathlib.Path, help="default: CPython's documentation"
+    )
 
 
 def read(path: pathlib.Path | None) -> str:
@@ -45,8 +53,6 @@ def batches(ids: np.ndarray, size: int, length: int) -> Iterator[np.ndarray]:
     """Endless random `[size, length + 1]` windows: the inputs, and the labels one step later."""
     if len(ids) <= length:
         raise SystemExit(f"The text has {len(ids)} tokens; training needs at least {length + 1}.")
-    rng, windows = (
-        np.random.default_rng(0),
-        np.lib.stride_tricks.sliding_window_view(ids, length + 1),
-    )
+    rng = np.random.default_rng(0)
+    windows = np.lib.stride_tricks.sliding_window_view(ids, length + 1)
     return (windows[rng.integers(len(windows), size=size)] for _ in itertools.count())

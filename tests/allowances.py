@@ -1,13 +1,15 @@
 """Every comparison that gets more room than `assert_accurate`'s default, in roundings, and why."""
 
+import numpy as np
+
 ALLOWANCES = {
     # Sums of terms of both signs, each with an f32 kernel's error, in which the terms cancel.
     "f32 higher derivative": 512,
     # The gradient of an entropy or a divergence is a probability times a difference, which passes
     # through 0 somewhere in each row. There a probable class has the error of its two terms.
     "f32 gradient that changes sign": 512,
-    # The same for the functions of logits. Most second derivatives of a divergence are products of
-    # two small probabilities, so the median element is a thousandth of the terms that cancel.
+    # Most second derivatives of a divergence are products of two small probabilities, so the median
+    # element is a thousandth of the terms that cancel.
     "f32 higher derivative of a softmax's functions": 4096,
     # In the head's gradient the labels' terms are hundreds of times the median element, and in a
     # Hessian product they cancel down to it.
@@ -22,3 +24,8 @@ ALLOWANCES = {
     # is then a sum of rounded terms, which may be several times larger than itself.
     "products of a rounded gradient": 8,
 }
+
+
+def changes_sign(array):
+    """The allowance for a gradient of `array` that changes sign. In 16 bits it needs none."""
+    return "f32 gradient that changes sign" if array.dtype == np.float32 else None

@@ -211,6 +211,15 @@ def bounds_of(ids, offsets):
     return [p for i, row in enumerate(lists) for p in itertools.pairwise(row + i * ids.shape[-1])]
 
 
+def sound_bags(offsets, slots):
+    """Whether each bag of one list lies among its slots, and after all earlier offsets that do."""
+    sound, furthest = [], 0
+    for begin, end in itertools.pairwise(offsets):
+        sound.append(furthest <= begin <= end <= slots)
+        furthest = max(furthest, begin) if begin <= slots else furthest
+    return np.array(sound)
+
+
 class Bags:
     """Pools `ids[begin:end]` for each pair of `bounds`. Ids are valid or padding."""
 

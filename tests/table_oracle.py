@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.oracle import f64
+from tests.oracle import f64, sound_bags
 
 
 def bags_of(entry):
@@ -16,10 +16,8 @@ def bags_of(entry):
     bags = []
     for index in np.ndindex(*leading):
         bounds = [0, slots] if offsets is None else np.asarray(offsets)[index].tolist()
-        for b in range(len(bounds) - 1):
-            earliest = max([0] + [bound for bound in bounds[:b] if bound <= slots])
+        for b, sound in enumerate(sound_bags(bounds, slots)):
             held = (*index, slice(bounds[b], bounds[b + 1]))
-            sound = earliest <= bounds[b] <= bounds[b + 1] <= slots
             bags.append((ids[held], weights[held]) if sound else None)
     return (*leading, *([] if offsets is None else [np.shape(offsets)[-1] - 1])), bags
 

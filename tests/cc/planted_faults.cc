@@ -1,5 +1,5 @@
-// Kernels with one fault each, to show that the emulator finds it. tests/emulator_test.py runs
-// them.
+// Kernels with one fault each, to show that the emulator finds it. tests/cuda/emulator_test.py
+// runs them.
 //
 // Usage: planted_faults KERNEL {sound,faulty}. Exits with 0 if nothing went wrong.
 #include <cstdio>

@@ -170,7 +170,7 @@ class CrossEntropyCasesTest(support.TestCase):
 
 
 class LongRowCasesTest(support.TestCase):
-    """Rows as short as most of those above have a CPU kernel of their own."""
+    """Most rows above take the CPU's kernel for short rows, which have at most 512 classes."""
 
     @parameterized.parameters(
         ({},), ({"softcap": 2},), ({"logit_scale": -1},), ({"label_smoothing": 0.5},)
@@ -178,7 +178,7 @@ class LongRowCasesTest(support.TestCase):
     def test_special_values_give_what_the_reference_does(self, options):
         values = (NAN, INF, -INF, 1e8, -1e8, 0, 3)
         cases = np.array(list(itertools.product(values, values, (0, -100, 99))))
-        logits, labels = np.repeat(cases[:, :2], (1, 64), 1).astype(F32), cases[:, 2].astype(int)
+        logits, labels = np.repeat(cases[:, :2], (1, 512), 1).astype(F32), cases[:, 2].astype(int)
         (loss, aux), (expected, expected_aux) = (
             api.cross_entropy(logits, labels, reduction="none", return_aux=True, **options)
             for api in (jaxlp, jaxlp.reference)

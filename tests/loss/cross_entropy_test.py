@@ -7,10 +7,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
+from jaxlp._core import backends
 from tests import oracle, support
+from tests.loss.softmax_calls import SOFTMAX_KERNELS
 from tests.support import BF16, DTYPES, F32
-
-KERNELS = ("softmax", "softmax_with_tangent", "softmax_gradient")
 
 
 class CrossEntropyTest(support.TestCase):
@@ -26,7 +26,7 @@ class CrossEntropyTest(support.TestCase):
             return value, d_value, gradient, *loss(logits, return_aux=True)
 
         value, d_value, gradient, value_beside_aux, aux = self.run_kernels(
-            KERNELS if api is jaxlp else (), derivatives, logits, labels, tangent, cotangent
+            SOFTMAX_KERNELS if api is jaxlp else (), derivatives, logits, labels, tangent, cotangent
         )
         self.assert_close(value_beside_aux, exact.loss, dtype=F32)
         self.assert_close(aux.entropy, exact.entropy, dtype=F32)
@@ -49,9 +49,9 @@ class CrossEntropyTest(support.TestCase):
         (BF16, 300, 10),
         (F32, 70, 16),  # One vector exactly.
         (BF16, 70, 33),  # Two lanes a row, unaligned.
-        (BF16, 17, 64),  # The longest row that takes one AVX-512 lane.
-        (BF16, 17, 65),
-        (BF16, 9, 1024),  # One warp, and one block of the CPU kernel.
+        (BF16, 17, 128),  # The longest row that takes one AVX-512 lane.
+        (BF16, 17, 129),
+        (BF16, 9, 1024),  # One warp.
         (BF16, 9, 1025),
         (F32, 5, 2047),
         (BF16, 3, 8192),  # The longest row that one CUDA block takes.
@@ -60,6 +60,9 @@ class CrossEntropyTest(support.TestCase):
         (BF16, 3, 16385),
         (BF16, 1, 270_001),  # More splits than a warp has lanes.
         (BF16, 1100, 1031),  # Enough rows to fill a GPU without wide teams.
+        (BF16, 9, 256),  # The longest row that takes one AVX2 lane.
+        (BF16, 9, 257),
+        (BF16, 3, 2049),  # One more than a block of the CPU kernel.
     )
     def test_both_sides_of_each_threshold(self, dtype, rows, width):
         self.check(*self.problem((rows, width), dtype), reduction="none")
@@ -71,13 +74,14 @@ class CrossEntropyTest(support.TestCase):
         self.check(logits, labels, reduction="none")
 
     def test_more_segments_than_the_scratch_holds(self):
-        logits, labels = self.problem((1025, 16385), BF16)
+        rows = backends.cpu.row_scratch_bytes // (2 * 48) + 1  # Two partial sums of 48 bytes each.
+        logits, labels = self.problem((rows, 16385), BF16)
         labels[4:-4] = -100
         loss = jaxlp.cross_entropy(logits, labels, reduction="none")
         kept = labels != -100
         exact = oracle.CrossEntropy(logits[kept], labels[kept], reduction="none")
         self.assert_close(loss[kept], exact.loss)
-        self.assert_same(loss[~kept], np.zeros(1017))
+        self.assert_same(loss[~kept], np.zeros(rows - 8))
 
     @parameterized.product(
         api=[jaxlp, jaxlp.reference],

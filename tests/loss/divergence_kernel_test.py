@@ -4,6 +4,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from tests import support
+from tests.allowances import changes_sign
 from tests.loss.softmax_calls import SKIP, call, shaped, slope
 from tests.oracle import f64
 from tests.support import BF16, F16, F32
@@ -115,8 +116,7 @@ class DivergenceKernelTest(support.TestCase):
             (gradient,) = pair.call(
                 "divergence_gradient", (*pulls, cotangent), results, of_other=bool(which)
             )
-            cancels = "f32 higher derivative" if x.dtype == F32 else None
-            self.assert_close(gradient, cotangent[:, None] * slopes, allowance=cancels)
+            self.assert_close(gradient, cotangent[:, None] * slopes, allowance=changes_sign(x))
             tangent = self.uphill(slopes, x.dtype)
             exact.append((slopes * f64(tangent)).sum(1))
             tangents.append(np.where(x == -np.inf, np.array(np.inf, x.dtype), tangent))

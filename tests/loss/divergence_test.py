@@ -6,15 +6,13 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
+from tests.allowances import changes_sign
+from tests.loss.softmax_calls import SOFTMAX_KERNELS
 from tests.support import BF16, DTYPES, F16, F32
 
 INF, NAN = np.inf, np.nan
-BOTH = (jaxlp, jaxlp.reference)
+APIS = (jaxlp, jaxlp.reference)
 KERNELS = ("softmax", "divergence", "divergence_tangent", "divergence_gradient")
-
-
-def cancels(array):
-    return "f32 gradient that changes sign" if array.dtype == F32 else None
 
 
 class DivergenceTest(support.TestCase):
@@ -46,7 +44,7 @@ class DivergenceTest(support.TestCase):
         self.assert_close(loss, exact.loss, dtype=F32)
         self.assert_close(slope, sum(map(np.vdot, gradients, map(oracle.f64, tangents))))
         for side, actual, expected in zip(sides, found, gradients, strict=True):
-            self.assert_close(actual, expected, dtype=side.dtype, allowance=cancels(side))
+            self.assert_close(actual, expected, dtype=side.dtype, allowance=changes_sign(side))
 
     @parameterized.parameters(range(9))
     def test_random_options(self, seed):
@@ -64,7 +62,7 @@ class DivergenceTest(support.TestCase):
         self.check(
             sides,
             beta=[0.0, 1.0, 0.5, 0.01, 0.9][seed % 5],
-            api=BOTH[seed >= 6],
+            api=APIS[seed >= 6],
             shapings=shapings,
             temperature=0.5 + rng.random(3, F32),
             mask=mask,
@@ -94,7 +92,7 @@ class DivergenceTest(support.TestCase):
             sides[0, :, 150:200] = -INF
         self.check(sides, beta, api)
 
-    @parameterized.product(api=BOTH, beta=[0.0, 0.5, 1.0])
+    @parameterized.product(api=APIS, beta=[0.0, 0.5, 1.0])
     def test_equal_logits_give_exactly_zero(self, api, beta):
         student = self.normal((5, 3001), BF16, scale=3)
         student[:, 5] = -INF
@@ -109,7 +107,7 @@ class DivergenceTest(support.TestCase):
         ):
             self.assert_same(found, np.zeros(found.shape))
 
-    @parameterized.parameters(*BOTH)
+    @parameterized.parameters(*APIS)
     def test_bad_values(self, api):
         good, masked = [0, 0], [0, -INF]
         bad = [[NAN, 0], [0, INF], [-INF, -INF]]
@@ -181,14 +179,14 @@ class SoftTargetsTest(support.TestCase):
             _, slope, results = jax.jvp(total, point, tangents, has_aux=True)
             return *results, slope, jax.grad(total, (0, 1), has_aux=True)(*point)[0]
 
-        kernels = ("softmax", "softmax_with_tangent", "softmax_gradient") if api is jaxlp else ()
+        kernels = SOFTMAX_KERNELS if api is jaxlp else ()
         loss, aux, slope, found = self.run_kernels(kernels, run, point, tangents)
         self.assert_close(loss, exact.loss, dtype=F32)
         self.assert_close(aux.nll, exact.nll)
         self.assert_close(aux.entropy, exact.entropy)
         self.assert_close(slope, sum(map(np.vdot, gradients, map(oracle.f64, tangents))))
         for array, actual, expected in zip(point, found, gradients, strict=True):
-            self.assert_close(actual, expected, dtype=array.dtype, allowance=cancels(array))
+            self.assert_close(actual, expected, dtype=array.dtype, allowance=changes_sign(array))
 
     @parameterized.parameters(range(8))
     def test_random_options(self, seed):
@@ -209,9 +207,9 @@ class SoftTargetsTest(support.TestCase):
         }
         options = {name: value for name, value in choices.items() if rng.random() < 0.5}
         options["reduction"] = ["none", "sum", "mean"][seed % 3]
-        self.check(logits, targets, BOTH[seed >= 6], mask=mask, num_classes=classes, **options)
+        self.check(logits, targets, APIS[seed >= 6], mask=mask, num_classes=classes, **options)
 
-    @parameterized.parameters(*BOTH)
+    @parameterized.parameters(*APIS)
     def test_masked_classes_with_no_share_and_a_confident_row(self, api):
         logits = np.array([[-INF, 0, 1], [-INF, 20, 0]], F32)
         self.check(logits, np.array([[0, 0.3, 0.7], [0, 1, 0]], F32), api, reduction="none")

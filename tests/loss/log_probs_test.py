@@ -10,10 +10,12 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
+from tests.allowances import changes_sign
+from tests.loss.softmax_calls import SOFTMAX_KERNELS
 from tests.support import BF16, DTYPES, F16, F32
 
 INF, NAN = np.inf, np.nan
-BOTH = (jaxlp, jaxlp.reference)
+APIS = (jaxlp, jaxlp.reference)
 
 
 class LogProbsTest(support.TestCase):
@@ -36,15 +38,12 @@ class LogProbsTest(support.TestCase):
             slope = sum(map(jnp.vdot, jax.tree.leaves(d_found), cotangents))
             return found, slope, *jax.vjp(results, logits)[1](jaxlp.LogProbs(*cotangents))
 
-        kernels = ("softmax", "softmax_with_tangent", "softmax_gradient") if api is jaxlp else ()
+        kernels = SOFTMAX_KERNELS if api is jaxlp else ()
         found, slope, d_logits = self.run_kernels(kernels, run, logits, tangent, ids)
         for name in ("values", "entropy", "lse"):
             self.assert_close(getattr(found, name), getattr(exact, name), dtype=F32)
-        self.assert_close(d_logits, gradient, dtype=logits.dtype, allowance=self.cancels(logits))
+        self.assert_close(d_logits, gradient, dtype=logits.dtype, allowance=changes_sign(logits))
         self.assert_close(slope, np.vdot(gradient, oracle.f64(tangent)))
-
-    def cancels(self, logits):
-        return "f32 gradient that changes sign" if logits.dtype == F32 else None
 
     @parameterized.parameters(range(8))
     def test_random_options(self, seed):
@@ -58,21 +57,21 @@ class LogProbsTest(support.TestCase):
         logits[..., classes:] = logits[:, ~mask] = NAN
         choices = {"softcap": 5.0, "logit_scale": 0.7, "temperature": 0.5 + rng.random((2, 1), F32)}
         options = {name: value for name, value in choices.items() if rng.random() < 0.5}
-        self.check(logits, ids, BOTH[seed >= 6], mask=mask, num_classes=classes, **options)
+        self.check(logits, ids, APIS[seed >= 6], mask=mask, num_classes=classes, **options)
 
-    @parameterized.product(api=BOTH, width=[3, 9000])
+    @parameterized.product(api=APIS, width=[3, 9000])
     def test_confident_rows_keep_their_digits(self, api, width):
         logits = self.normal((2, width))
         logits[:, 1] = 25
         self.check(logits, np.array([[1, 1], [0, 1]]), api)
 
-    @parameterized.parameters(*BOTH)
+    @parameterized.parameters(*APIS)
     def test_masked_classes(self, api):
         logits = self.normal((3, 5000), BF16)
         logits[:, :4000] = -INF
         self.check(logits, self.integers((3, 2), 1000) + 4000, api, temperature=0.5)
 
-    @parameterized.parameters(*BOTH)
+    @parameterized.parameters(*APIS)
     def test_bad_values(self, api):
         logits = np.zeros((7, 3), F32)
         logits[2, 0], logits[3, 1], logits[4], logits[5, 0] = NAN, INF, -INF, -INF
@@ -98,7 +97,7 @@ class LogProbsTest(support.TestCase):
         self.assert_close(found.entropy, [-third, -third, NAN, NAN, NAN, -half, NAN])
         self.assert_same(np.isnan(gradient[:, -1])[[0, 1, 2, 3, 5, 6]], [1, 1, 1, 1, 0, 1])
 
-    @parameterized.parameters(*BOTH)
+    @parameterized.parameters(*APIS)
     def test_shapes_of_ids(self, api):
         logits = np.zeros((2, 4), F32)
         self.assertIsNone(api.log_probs(logits).values)
@@ -131,7 +130,7 @@ class LogProbsTest(support.TestCase):
         self.assert_close(found.values, exact.values)
         self.assert_close(found.entropy, exact.entropy)
         self.assert_close(d_temperature, exact.softmax.of_temperature(dz))
-        self.assert_close(d_head.T, expected.T, dtype=dtype, allowance=self.cancels(head))
+        self.assert_close(d_head.T, expected.T, dtype=dtype, allowance=changes_sign(head))
 
 
 class TopKTest(support.TestCase):
@@ -172,7 +171,7 @@ class TopKTest(support.TestCase):
         self.assert_same(ids, exact_ids)
         self.assert_close(values, exact)
 
-    @parameterized.product(api=BOTH, from_head=[False, True])
+    @parameterized.product(api=APIS, from_head=[False, True])
     def test_rows_without_a_distribution(self, api, from_head):
         for row in ([NAN, 0, 1], [0, INF, 1], [-INF, -INF, -INF]):
             row = np.array(row, F32)

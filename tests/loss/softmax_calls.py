@@ -9,6 +9,8 @@ from jaxlp._core import backends
 from tests.oracle import f64
 from tests.support import F32
 
+# Of a value, its tangent and its gradient.
+SOFTMAX_KERNELS = ("softmax", "softmax_with_tangent", "softmax_gradient")
 SKIP = -100
 NO_CLASS = np.iinfo(np.int32).max
 LOWEST = float(np.finfo(F32).min)

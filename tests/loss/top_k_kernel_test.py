@@ -6,9 +6,8 @@ from absl.testing import absltest, parameterized
 
 from jaxlp._core import backends
 from tests import support
+from tests.loss.softmax_calls import NO_CLASS, shaped
 from tests.support import BF16, F16, F32
-
-NO_CLASS = np.iinfo(np.int32).max
 
 
 def expected_top(logits, k):
@@ -77,10 +76,8 @@ class TopKKernelTest(support.TestCase):
         logits = self.normal((3, 777), BF16, scale=3)
         logits[0, 5:] = -np.inf
         logits[1, 100:110] = np.sign(scale) * np.arange(1, 11) * 1e4  # A cap makes these equal.
-        shaped = scale * logits.astype(np.float64)
-        if softcap:
-            shaped = softcap * np.tanh(shaped / softcap)
-        expected, expected_classes = expected_top(np.where(np.isinf(logits), -np.inf, shaped), 20)
+        exact = shaped(logits.astype(np.float64), scale, softcap)
+        expected, expected_classes = expected_top(np.where(np.isinf(logits), -np.inf, exact), 20)
         top, classes = self.top_k(logits, 20, scale=scale, softcap=softcap)
         self.assert_same(classes, expected_classes)
         np.testing.assert_allclose(top, expected, rtol=4 * np.finfo(F32).eps)

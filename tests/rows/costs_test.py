@@ -80,8 +80,8 @@ class CostsTest(support.TestCase):
         def pool(table, ids, offsets):
             return jaxlp.embedding_bag(table, ids, offsets, mode=mode, padding_idx=-1)
 
-        text = compiled(pool, TABLE, np.zeros((2, 99), np.int32), np.zeros((2, 9), np.int32))
-        steps = set(re.findall(r" ([a-z-]+)\(", text.as_text().partition("ENTRY")[2]))
+        program = compiled(pool, TABLE, np.zeros((2, 99), np.int32), np.zeros((2, 9), np.int32))
+        steps = set(re.findall(r" ([a-z-]+)\(", program.as_text().partition("ENTRY")[2]))
         free = {"parameter", "constant", "get-tuple-element", "bitcast"}
         self.assertEqual(steps - free, {"custom-call"})
 

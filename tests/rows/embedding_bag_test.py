@@ -34,7 +34,8 @@ def kernels_of(ragged, weighted, mode="sum", max_norm=None, scale_grad_by_freq=F
 class EmbeddingBagTest(support.TestCase):
     def check(self, table, ids, offsets=None, weighted=False, api=jaxlp, dtype=None, **options):
         weights = 0.5 + self.rng.random(ids.shape, F32) if weighted else None
-        exact = oracle.Bags(table, ids, oracle.bounds_of(ids, offsets), weights, **options)
+        bounds = oracle.bounds_of(ids, offsets)
+        exact = oracle.Bags(table, ids, bounds, weights, **options)
         shape = (
             *ids.shape[:-1],
             *([] if offsets is None else [offsets.shape[-1] - 1]),
@@ -73,19 +74,13 @@ class EmbeddingBagTest(support.TestCase):
 
         moved = oracle.f64(tangents[0])
         if options.pop("scale_grad_by_freq", False):
-            read = np.concatenate(
-                [ids.ravel()[slice(*pair)] for pair in oracle.bounds_of(ids, offsets)]
-            )
+            read = np.concatenate([ids.ravel()[slice(*pair)] for pair in bounds])
             moved /= np.maximum((read == np.arange(len(table))[:, None]).sum(-1, keepdims=True), 1)
 
         def along(t):
             shifted = weights + t * oracle.f64(tangents[1]) if weighted else None
             return oracle.Bags(
-                oracle.f64(table) + t * moved,
-                ids,
-                oracle.bounds_of(ids, offsets),
-                shifted,
-                **options,
+                oracle.f64(table) + t * moved, ids, bounds, shifted, **options
             ).pooled
 
         self.assert_close(

@@ -14,7 +14,7 @@ SIZES = (
     (10**6, 1),
     (511, 4),  # Just under two of the CPU's slices.
 )
-# Wide rows get few slices, so each is long. They are also two of the CPU's chunks of columns.
+# Wide rows get few slices, so each is long. The CPU sums these in three spans of columns.
 WIDE = 4104
 
 

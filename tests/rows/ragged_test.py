@@ -1,7 +1,6 @@
 """Bags at the sizes where the kernels share out their offsets and their slots."""
 
 import functools
-import itertools
 
 import jax
 import numpy as np
@@ -12,15 +11,6 @@ from tests import oracle, support
 from tests.support import BF16, F32
 
 APIS = (jaxlp, jaxlp.reference)
-
-
-def sound_bags(offsets, slots):
-    """The contract, one bag at a time."""
-    sound, furthest = [], 0
-    for begin, end in itertools.pairwise(offsets):
-        sound.append(furthest <= begin <= end <= slots)
-        furthest = max(furthest, begin) if begin <= slots else furthest
-    return np.array(sound)
 
 
 class RaggedTest(support.TestCase):
@@ -46,7 +36,7 @@ class RaggedTest(support.TestCase):
 
         kernels = "pool_rows", "locate_slots", "sum_rows"
         pooled, gradient = self.run_kernels(kernels, run, table, ids, offsets, cotangent)
-        sound = np.concatenate([sound_bags(row.tolist(), slots) for row in offsets])
+        sound = np.concatenate([oracle.sound_bags(row.tolist(), slots) for row in offsets])
         self.assertBetween(sound.mean(), 0.01, 0.99)
         bounds = np.array(oracle.bounds_of(ids, offsets))
         filled = sound & (bounds[:, 0] < bounds[:, 1])

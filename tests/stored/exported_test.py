@@ -16,10 +16,11 @@ from absl.testing import absltest, parameterized
 import jaxlp
 from jaxlp._core import backends
 from tests import oracle, support
+from tests.stored.version1.make import LOSS_OPTIONS, PADDING
 from tests.stored.version2 import make as version2
 from tests.support import BF16, F16, F32
 
-FOLDER = pathlib.Path(__file__).with_name("version1")
+VERSION1 = pathlib.Path(__file__).with_name("version1")
 RELEASED_TARGETS = {
     "cross_entropy_statistics",
     "cross_entropy_tangent",
@@ -30,12 +31,10 @@ RELEASED_TARGETS = {
     "dot_rows",
     "distinct",
 }
-LOSS_OPTIONS = {"label_smoothing": 0.1, "softcap": 5.0, "logit_scale": 0.5, "num_classes": 37}
 LABELS = np.array([0, 36, -100, 5, 5, 20], np.int32)
-PADDING = -1
 
 
-def load(name, folder=FOLDER):
+def load(name, folder=VERSION1):
     return jax.export.deserialize(bytearray((folder / f"{name}.bin").read_bytes()))
 
 
@@ -47,7 +46,7 @@ class Version1Test(support.TestCase):
         return logits, class_weights, exact
 
     def test_together_they_name_every_released_target(self):
-        functions = [load(path.stem) for path in FOLDER.glob("*.bin")]
+        functions = [load(path.stem) for path in VERSION1.glob("*.bin")]
         programs = "".join(function.mlir_module() for function in functions)
         self.assertEqual(support.kernels_in(programs), RELEASED_TARGETS)
         self.assertEqual({function.platforms for function in functions}, {("cpu", "cuda")})
@@ -86,10 +85,7 @@ class Version1Test(support.TestCase):
         loss, gradients = function.call(*arguments, LABELS)
         self.assert_close(loss, exact.loss)
         for gradient, expected in zip(gradients, exact.gradients(), strict=True):
-            # The f32 ones are products of the rounded gradient too, so they have bf16's accuracy.
-            self.assert_close(
-                gradient.astype(BF16), expected, allowance="products of a rounded gradient"
-            )
+            self.assert_product(gradient, expected, BF16)
 
     def test_lookup_and_gradient_with_symbolic_sizes(self):
         function = load("lookup")
@@ -108,7 +104,7 @@ class Version1Test(support.TestCase):
         ids = self.integers(100, 21) - 1
         offsets = np.array([0, 3, 3, 90, 98], np.int32)
         cotangent = self.normal((4, 8))
-        bounds = np.stack([offsets[:-1], offsets[1:]], -1)
+        bounds = oracle.bounds_of(ids, offsets)
         exact = oracle.Bags(table, ids, bounds, weights, padding_idx=PADDING)
         results = load("bags").call(table, weights, ids, offsets, cotangent)
         expected = exact.pooled, *exact.gradients(cotangent)
@@ -140,8 +136,8 @@ class Version1Test(support.TestCase):
 
 class Version2Test(support.TestCase):
     def test_every_portable_target_is_in_some_stored_function(self):
-        paths = FOLDER.parent.glob("*/*.bin")
-        programs = (jax.export.deserialize(bytearray(p.read_bytes())).mlir_module() for p in paths)
+        paths = VERSION1.parent.glob("*/*.bin")
+        programs = (load(path.stem, path.parent).mlir_module() for path in paths)
         targets = {name.removeprefix("jaxlp_") for name in backends.cpu.handlers}
         never_exported = {"head_product", "linear_forward", "linear_backward"}
         self.assertContainsSubset(targets - never_exported, support.kernels_in("".join(programs)))

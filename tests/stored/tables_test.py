@@ -11,6 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from tests import oracle, support, table_oracle
+from tests.stored.exported_test import load
 from tests.stored.tables1 import make
 from tests.stored.tables1.make import BATCH, GRADIENTS
 from tests.support import F16, F32
@@ -23,10 +24,6 @@ def load_state(optimizer):
             part, _, group = name.partition(".")
             state[part] = state.get(part, {}) | {group: array} if group else array
     return state
-
-
-def load_function(name):
-    return jax.export.deserialize(bytearray((make.FOLDER / f"{name}.bin").read_bytes()))
 
 
 def step(tables, state, batch, gradients):
@@ -56,13 +53,13 @@ class Tables1Test(support.TestCase):
         self.check_resumes(optimizer, jax.jit(functools.partial(step, make.table_set(optimizer))))
 
     def test_exported_step(self):
-        function = load_function("step")
+        function = load("step", make.FOLDER)
         self.assertEqual(support.kernels_in(function.mlir_module()), {"pool_rows", "step_rows"})
         self.check_resumes("adam", function.call)
 
     @absltest.skipIf(os.environ.get("JAXLP_TEST_EMULATOR"), "only the CPU has jaxlp_set_rows")
     def test_exported_set_rows(self):
-        function = load_function("overwrite")
+        function = load("overwrite", make.FOLDER)
         self.assertIn("set_rows", support.kernels_in(function.mlir_module()))
         with jax.default_device(jax.devices("cpu")[0]):
             table = function.call(np.ones((3, 2), F32), np.int32([2, 2]), np.eye(2, dtype=F32))
