@@ -1,7 +1,8 @@
 // Arithmetic on one float or a vector of them.
 //
 // `M` is a back end's arithmetic: the types `Real` and `Bits` (as many floats and uint32s), and the
-// functions `Splat`, `Fma`, `Divide`, `Sqrt`, `Exp2`, `AtMost` and `AllBelow`.
+// functions `Splat`, `Fma`, `Divide`, `Sqrt`, `Exp2`, `AtMost` and `AllBelow`. Each has those
+// that its callers need.
 #pragma once
 
 #include "cc/base/portable.h"

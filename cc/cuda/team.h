@@ -76,7 +76,7 @@ __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
 }
 
 // The same for groups of up to a block, into the first warp of each. Every thread of the block
-// calls it, once.
+// calls it, with a barrier between two calls.
 template <typename T>
 __device__ __forceinline__ void MergeInBlock(T& value, int lanes) {
   __shared__ WordsOf<T> of_warp[kMaxThreads / kWarp];

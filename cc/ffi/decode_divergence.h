@@ -1,4 +1,5 @@
-// From a custom call to a divergence kernel's arguments, in the order of jaxlp/_loss/kernels.py.
+// From a custom call to a divergence kernel's arguments, in the order of
+// jaxlp/_loss/pair_kernels.py.
 #pragma once
 
 #include "cc/ffi/decode_logits.h"
@@ -12,9 +13,7 @@ inline loss::Pair DecodePair(Operands& call, const xla::Dictionary& attributes) 
   Require(other.count == rows.count, "other", "have as many rows as the logits");
   rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
   rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
-  rows.classes = DecodeClassCount(attributes, Min(rows.width, other.width));
-  rows.scale = Attribute<float>(attributes, "scale");
-  rows.softcap = Attribute<float>(attributes, "softcap");
+  rows = DecodeShaping(rows, attributes, Min(rows.width, other.width));
   rows = DecodeScaleAndSkip(rows, call, attributes);
 
   loss::Rows teacher = rows;

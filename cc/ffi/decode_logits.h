@@ -21,19 +21,21 @@ inline loss::Rows DecodeLogits(const Operand& logits) {
   return rows;
 }
 
-inline int32_t DecodeClassCount(const xla::Dictionary& attributes, int32_t width) {
+// How many of `width` columns are classes, and their scale and cap.
+inline loss::Rows DecodeShaping(loss::Rows rows, const xla::Dictionary& attributes, int32_t width) {
   const auto classes = Attribute<int64_t>(attributes, "num_classes");
   Require(0 <= classes && classes <= width, "num_classes", "be 0 for all, or at most the width");
-  return classes > 0 ? classes : width;
+  rows.classes = classes > 0 ? classes : width;
+  rows.scale = Attribute<float>(attributes, "scale");
+  rows.softcap = Attribute<float>(attributes, "softcap");
+  return rows;
 }
 
 // `rows` has its count and width.
 inline loss::Rows DecodeClasses(loss::Rows rows, Operands& call,
                                 const xla::Dictionary& attributes) {
   rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
-  rows.classes = DecodeClassCount(attributes, rows.width);
-  rows.scale = Attribute<float>(attributes, "scale");
-  rows.softcap = Attribute<float>(attributes, "softcap");
+  rows = DecodeShaping(rows, attributes, rows.width);
   rows.smoothing = Attribute<bool>(attributes, "smoothing");
 
   const Operand weights = call.Input("class_weights");

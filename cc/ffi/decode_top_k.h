@@ -10,9 +10,7 @@ inline loss::TopKArgs DecodeTopK(Operands& call, const xla::Dictionary& attribut
   loss::TopKArgs args = {DecodeLogits(call.Input("logits"))};
   loss::Rows& rows = args.rows;
   rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
-  rows.classes = DecodeClassCount(attributes, rows.width);
-  rows.scale = Attribute<float>(attributes, "scale");
-  rows.softcap = Attribute<float>(attributes, "softcap");
+  rows = DecodeShaping(rows, attributes, rows.width);
 
   const Operand top = call.Output("top");
   args.k = top.FromEnd(0);

@@ -1,7 +1,6 @@
 // Checked access to XLA's buffers. Nothing that a kernel is given has skipped these checks.
 #pragma once
 
-#include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <type_traits>

@@ -15,7 +15,7 @@ using loss::kWave;
 using loss::Scratch;
 
 constexpr int64_t kColumns = loss::kBlock;
-// Tokens whose logits are multiplied at once, and are then still in L2 for the statistics.
+// Tokens whose logits are multiplied at once, and are then still in L2 for their sums.
 constexpr int64_t kTokenGroup = 192;
 // Every task here is worth a thread.
 constexpr int64_t kTaskBytes = 1 << 20;

@@ -1,8 +1,8 @@
-// The linear loss on one chunk of tokens, for CPUs with bf16 dot products. Elsewhere XLA
-// multiplies.
+// The linear loss on one chunk of tokens, for CPUs with bf16 dot products. Elsewhere the products
+// and the softmax are separate calls.
 //
 // The vocabulary is taken in blocks. The forward kernel makes a block of f32 logits and adds it to
-// the statistics while it is in cache. The backward kernel turns a block into its gradient in bf16
+// the rows' sums while it is in cache. The backward kernel turns a block into its gradient in bf16
 // and multiplies that, so the logits' gradient is never whole in memory.
 #pragma once
 

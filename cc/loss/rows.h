@@ -60,7 +60,7 @@ struct RowScratch {
 };
 
 inline constexpr int64_t kScratchBytes = 2048 * 72;
-inline constexpr int64_t kReleasedScratchBytes = 2048 * 20;  // What exported functions bring.
+inline constexpr int64_t kReleasedScratchBytes = 2048 * 20;  // The first release's.
 
 // A result with the shape of the logits.
 struct Gradient {

@@ -198,6 +198,7 @@ struct SpreadArgs {
 
 // For each list of ids in [0, rows]: its distinct ids below `rows`, ascending and then `rows` as
 // filler, and where each id stands among them. An id of `rows`, or any other, stands at `length`.
+// Only the CPU has this kernel.
 struct DistinctArgs {
   int32_t lists, length, rows;
   const int32_t* ids;  // [lists, length], and so are the results.

@@ -1,4 +1,4 @@
-// The embedding kernels that handle each slot by itself, on the CPU.
+// The embedding kernels that handle each slot by itself, and the distinct ids, on the CPU.
 #include "cc/cpu/convert.h"
 #include "cc/cpu/kernels.h"
 #include "cc/cpu/memory.h"

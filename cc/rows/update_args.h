@@ -9,7 +9,8 @@
 
 namespace jaxlp::rows {
 
-// The row of `to` that slot i names becomes `values[i]`. No two slots name the same row.
+// The row of `to` that slot i names becomes `values[i]`. No two slots name the same row. Only the
+// CPU has this kernel.
 struct SetArgs {
   int32_t slots;
   Side to;
