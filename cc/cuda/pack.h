@@ -15,6 +15,15 @@ namespace jaxlp::cuda {
 template <typename T>
 inline constexpr int kPackSize = kPackBytes / sizeof(T);
 
+// `WithType` on the device. Every thread takes the same branch, so this costs a few instructions
+// where a template parameter would triple the kernels.
+template <typename Visitor>
+__device__ __forceinline__ auto WithTypeOnDevice(DType dtype, Visitor visit) {
+  if (dtype == DType::kBF16) return visit(BF16{});
+  if (dtype == DType::kF16) return visit(F16{});
+  return visit(float{});
+}
+
 template <int N>
 struct Floats {
   float at[N];

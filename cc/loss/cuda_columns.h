@@ -25,13 +25,6 @@ inline Extent ColumnExtent(const Rows& rows, int64_t columns) {
   return extent;
 }
 
-template <typename Visitor>
-__device__ __forceinline__ void WithTypeOnDevice(DType dtype, Visitor visit) {
-  if (dtype == DType::kBF16) return visit(BF16{});
-  if (dtype == DType::kF16) return visit(F16{});
-  visit(float{});
-}
-
 // Elements on their way from memory. Fetch from every array first, so that the loads overlap.
 class Fetched {
  public:

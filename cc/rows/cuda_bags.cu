@@ -116,8 +116,8 @@ Listing ListEntries(Queue& queue, const PoolArgs& args, bool by_slot) {
     if (feature.bags.offsets) return plan.Blocks(feature.bags.lists);
     return CeilDiv(feature.bags.lists * feature.EntriesPerList(), kThreads);
   };
-  InGroups(args.features, blocks_for, [&](const FeatureGroup& group, int64_t blocks) {
-    queue.Launch(ListBags, blocks, kThreads, group, listing);
+  InLaunches(args.features, blocks_for, [&](const LaunchFeatures& some, int64_t blocks) {
+    queue.Launch(ListBags, blocks, kThreads, some, listing);
   });
   return listing;
 }
@@ -130,8 +130,8 @@ const Scale* FindScales(Queue& queue, const PoolArgs& args, const Listing& listi
   const auto blocks_for = [](const Feature& feature, BagPlan) {
     return CeilDiv(feature.bags.Count(), kDivisorsPerBlock);
   };
-  InGroups(args.features, blocks_for, [&](const FeatureGroup& group, int64_t blocks) {
-    queue.Launch(ScaleBags, blocks, kThreads, group, listing);
+  InLaunches(args.features, blocks_for, [&](const LaunchFeatures& some, int64_t blocks) {
+    queue.Launch(ScaleBags, blocks, kThreads, some, listing);
   });
   return args.scales;
 }

@@ -6,7 +6,7 @@
 namespace jaxlp::cuda {
 
 // As many features as fit the parameters of a launch, and the blocks that each of them gets.
-struct FeatureGroup {
+struct LaunchFeatures {
   static constexpr int kMost = 32;
 
   struct Member {
@@ -24,20 +24,20 @@ struct FeatureGroup {
   }
 };
 
-// Calls `launch(group, blocks)` until each feature has had `blocks_for(feature, plan)` blocks.
+// Calls `launch(some, blocks)` until each feature has had `blocks_for(feature, plan)` blocks.
 template <typename BlocksFor, typename Launch>
-void InGroups(const std::vector<rows::Feature>& features, BlocksFor blocks_for, Launch launch) {
-  for (size_t first = 0; first < features.size(); first += FeatureGroup::kMost) {
-    FeatureGroup group = {};
-    group.count = Min<size_t>(features.size() - first, FeatureGroup::kMost);
+void InLaunches(const std::vector<rows::Feature>& features, BlocksFor blocks_for, Launch launch) {
+  for (size_t first = 0; first < features.size(); first += LaunchFeatures::kMost) {
+    LaunchFeatures some = {};
+    some.count = Min<size_t>(features.size() - first, LaunchFeatures::kMost);
     int64_t blocks = 0;
-    for (int i = 0; i < group.count; ++i) {
+    for (int i = 0; i < some.count; ++i) {
       const rows::Feature& feature = features[first + i];
       const rows::BagPlan plan = rows::PlanBags(feature.bags.per_list, feature.bags.length);
-      group.members[i] = {feature, plan, static_cast<uint32_t>(blocks)};
+      some.members[i] = {feature, plan, static_cast<uint32_t>(blocks)};
       blocks += feature.bags.Count() > 0 ? blocks_for(feature, plan) : 0;
     }
-    launch(group, blocks);
+    launch(some, blocks);
   }
 }
 
@@ -84,8 +84,8 @@ struct EntryWriter {
   }
 };
 
-static __global__ void __launch_bounds__(kThreads) ListBags(FeatureGroup group, Listing listing) {
-  const FeatureGroup::Member member = group.OfBlock();
+static __global__ void __launch_bounds__(kThreads) ListBags(LaunchFeatures some, Listing listing) {
+  const LaunchFeatures::Member member = some.OfBlock();
   const rows::Bags& bags = member.feature.bags;
   const EntryWriter writer = {listing, member.feature};
   const uint32_t block = blockIdx.x - member.first_block;
@@ -112,9 +112,9 @@ __device__ __forceinline__ rows::Span SlotsOfBag(const Listing& listing,
 }
 
 // A team of lanes takes each short bag. Then the whole block takes its long ones, in turn.
-static __global__ void __launch_bounds__(kThreads) ScaleBags(FeatureGroup group, Listing listing) {
+static __global__ void __launch_bounds__(kThreads) ScaleBags(LaunchFeatures some, Listing listing) {
   using namespace rows;
-  const FeatureGroup::Member member = group.OfBlock();
+  const LaunchFeatures::Member member = some.OfBlock();
   const Feature& feature = member.feature;
   const RowTeam team(BitWidth(kLanesPerDivisor - 1));
   const uint32_t first_bag = (blockIdx.x - member.first_block) * kDivisorsPerBlock;

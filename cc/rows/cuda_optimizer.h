@@ -30,7 +30,7 @@ struct OptimizerSink {
   }
 
   template <int N>
-  __device__ float Measure(int32_t, uint32_t, const Floats<N>& gradient) const {
+  __device__ float Measure(const Floats<N>& gradient) const {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) squares = fmaf(gradient[i], gradient[i], squares);

@@ -19,15 +19,6 @@ void WithTypeAndPackSize(DType dtype, int32_t width, Visitor visit) {
   });
 }
 
-// `WithType` on the device. Every thread takes the same branch, so this costs a few instructions
-// where a template parameter would triple the kernels.
-template <typename Visitor>
-__device__ __forceinline__ auto WithTypeOnDevice(DType dtype, Visitor visit) {
-  if (dtype == DType::kBF16) return visit(BF16{});
-  if (dtype == DType::kF16) return visit(F16{});
-  return visit(float{});
-}
-
 // The N elements from `index` on, of an array that the kernel may also write.
 template <int N>
 __device__ __forceinline__ Floats<N> LoadWritable(DType dtype, const void* data, int64_t index) {

@@ -2,7 +2,7 @@
 //
 // A team of lanes takes each row. For its packs of N columns, the sink has:
 //   void Expect(row, column)          before they are summed, as a chance to prefetch,
-//   float Measure(row, column, sums)  which is added up over the row,
+//   float Measure(sums)               which is added up over the row,
 //   float Begin(row, measure)         which one lane calls, once,
 //   void Write(row, column, sums, what Begin returned).
 #pragma once
@@ -62,7 +62,7 @@ static __global__ void __launch_bounds__(kThreads, 3)
     sink.Expect(row, column);
     const Floats<N> sums = SumOfRun(slices, source, entry, row, column);
     if (column == first) kept = sums;
-    recent += sink.Measure(row, column, sums);
+    recent += sink.Measure(sums);
     Carry(measure, recent);
   }
   measure = team.Sum(measure);
