@@ -12,6 +12,7 @@ import traceback
 import jax
 import torch
 
+import jaxlp
 from bench import (
     contenders,
     cross_entropy,
@@ -52,9 +53,11 @@ def _hardware() -> str:
     return f"{name}, {os.cpu_count()} cores, {backends.cpu.variant}"
 
 
-def _wall_times(workload: Workload, field: contenders.Field, copy_rate: float) -> Record:
+def _wall_times(
+    workload: Workload, field: contenders.Field, copy_rate: float, rounds: int
+) -> Record:
     found = {}
-    times = timing.wall_seconds(field.ready)
+    times = timing.wall_seconds(field.ready, rounds)
     for name, contender in field.ready.items():
         seconds = times[name]
         found[name] = {
@@ -84,7 +87,10 @@ def _kernel_times(field: contenders.Field) -> Record:
 
 def _row(workload: Workload, copy_rate: float, arguments: argparse.Namespace) -> Record:
     field = contenders.prepare(workload, arguments.alone)
-    found = _kernel_times(field) if arguments.kernels else _wall_times(workload, field, copy_rate)
+    if arguments.kernels:
+        found = _kernel_times(field)
+    else:
+        found = _wall_times(workload, field, copy_rate, arguments.rounds)
     for name, reason in field.missing.items():
         print(f"  {name:28}missing: {reason}")
     for name, reason in field.failed.items():
@@ -92,6 +98,8 @@ def _row(workload: Workload, copy_rate: float, arguments: argparse.Namespace) ->
     return {
         "kernels": digest.of_kernels(DEVICE),
         "copy_bytes_per_second": copy_rate,
+        "jaxlp": jaxlp.__version__,
+        "rounds": arguments.rounds,
         "least_bytes": workload.least_bytes,
         "flops": workload.flops,
         "contenders": found,
@@ -108,7 +116,12 @@ def main() -> int:
     parser.add_argument(
         "--kernels", action="store_true", help="measure the GPU's kernels instead of wall time"
     )
+    parser.add_argument(
+        "--rounds", type=int, default=timing.ROUNDS, help="each contender's turns; more is steadier"
+    )
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     suite = _suite()
     names = [name for name in suite if re.search(arguments.pattern, name)]
     if not names:

@@ -1,41 +1,20 @@
 """The projection and the loss together: gradients, tangent and Hessian-vector product."""
 
+import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
-import optax
 import torch
 
-import jaxlp
-from bench import alternatives, liger, workload
+from bench import alternatives, liger, linear_in_jax, workload
+from bench.linear_in_jax import GPT2_HEAD
 from bench.workload import DEVICE, Function, Suite, Workload
 
-# The tokens in a chunk of PyTorch or Liger. Their defaults take far fewer, to save memory.
-_PEERS_CHUNK_SIZE = 512 if DEVICE == "cpu" else 4096
-
-
-def _summed(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, labels)
-    return jnp.where(labels < 0, 0, losses).sum(dtype=jnp.float32)
-
-
-def _plain(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    return _summed(hidden, head, labels) / (labels >= 0).sum()
-
-
-def _mapped(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    chunks = hidden.reshape(8, -1, hidden.shape[-1]), labels.reshape(8, -1)
-    sums = jax.lax.map(jax.checkpoint(lambda chunk: _summed(chunk[0], head, chunk[1])), chunks)
-    return sums.sum() / (labels >= 0).sum()
+_PEERS_CHUNK_SIZE = linear_in_jax.PEERS_CHUNK_SIZE[DEVICE]
 
 
 def _in_torch(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(hidden @ head.T, labels)
-
-
-def _jax_in_f32(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    return _plain(hidden.astype(jnp.float32), head.astype(jnp.float32), labels)
 
 
 def _in_torch_chunks(
@@ -69,16 +48,6 @@ def _liger_peers() -> dict[str, Function]:
     return liger.on_a_gpu({"Liger": liger.linear_gradients, "Liger in large chunks": large})
 
 
-def _differentiated(mode: str, loss: Function, jvp: Function, grad: Function) -> Function:
-    """Takes the point, the labels, and then a tangent if `mode` needs one."""
-    if mode == "tangent":
-        return lambda x, w, y, *tangent: jvp(lambda x, w: loss(x, w, y), (x, w), tangent)
-    gradients = grad(loss, (0, 1))
-    if mode == "gradients":
-        return gradients
-    return lambda x, w, y, *tangent: jvp(lambda x, w: gradients(x, w, y)[1], (x, w), tangent)[1]
-
-
 def _workload(
     mode: str, tokens: int, depth: int, classes: int, ignored: int, against_torch: bool
 ) -> Workload:
@@ -90,7 +59,7 @@ def _workload(
     def value_and_grad(loss: Function, argnums: tuple[int, ...]) -> Function:
         return lambda *x: torch.func.grad_and_value(loss, argnums)(*x)[::-1]
 
-    oracle = _differentiated(mode, _in_torch, torch.func.jvp, value_and_grad)
+    oracle = linear_in_jax.differentiated(mode, _in_torch, torch.func.jvp, value_and_grad)
     wide, exact = [x.double() for x in point + tangent], torch.zeros((), dtype=torch.float64)
     for part in torch.arange(ignored, tokens).split(1024):
         results = oracle(
@@ -98,15 +67,10 @@ def _workload(
         )
         exact = exact + jax.tree.leaves(results)[-1] * len(part) / (tokens - ignored)
 
-    losses: dict[str, Function] = {
-        "jaxlp": jaxlp.linear_cross_entropy,
-        "JAX": _plain,
-        "JAX with lax.map": _mapped,
-    }
-    if DEVICE == "cpu":
-        losses["JAX in f32"] = _jax_in_f32
+    losses = linear_in_jax.losses(DEVICE)
     in_jax = {
-        name: _differentiated(mode, f, jax.jvp, jax.value_and_grad) for name, f in losses.items()
+        name: linear_in_jax.differentiated(mode, f, jax.jvp, jax.value_and_grad)
+        for name, f in losses.items()
     }
     flops = (9 if mode == "Hessian product" else 3) * 2 * (tokens - ignored) * depth * classes
     least_bytes = 2 * sum(x.nbytes for x in point)
@@ -126,13 +90,18 @@ def _workload(
     )
 
 
+def _in_sweep(tokens: int) -> Workload:
+    whole = _workload("gradients", tokens, *GPT2_HEAD, ignored=0, against_torch=True)
+    return dataclasses.replace(whole, alternatives={})
+
+
 def suite() -> Suite:
     tokens = 1024 if DEVICE == "cpu" else 16384
     cases = [
-        ("gradients", tokens, 768, 50257, 0, True),
-        ("gradients", tokens, 768, 50257, tokens // 2, False),
-        ("tangent", tokens, 768, 50257, 0, False),
-        ("Hessian product", tokens, 768, 50257, 0, False),
+        ("gradients", tokens, *GPT2_HEAD, 0, True),
+        ("gradients", tokens, *GPT2_HEAD, tokens // 2, False),
+        ("tangent", tokens, *GPT2_HEAD, 0, False),
+        ("Hessian product", tokens, *GPT2_HEAD, 0, False),
     ]
     if DEVICE == "cuda":
         cases += [
@@ -140,8 +109,13 @@ def suite() -> Suite:
             ("gradients", 4096, 4096, 128256, 2048, False),
             ("gradients", 32768, 4096, 128256, 0, False),
         ]
-    return {
+    workloads: Suite = {
         "linear {}, {} x {} x {}".format(*case)
         + (", half ignored" if case[4] else ""): functools.partial(_workload, *case)
         for case in cases
     }
+    # With the first row, these show how time and memory grow with the batch.
+    for batch in (tokens // 8, tokens // 4, tokens // 2, 2 * tokens):
+        name = "linear gradients, {} x {} x {}".format(batch, *GPT2_HEAD)
+        workloads[name] = functools.partial(_in_sweep, batch)
+    return workloads

@@ -29,14 +29,16 @@ def _one_round(contender: Contender) -> list[float]:
     count = int(SECONDS_PER_ROUND / first) + 1
     if DEVICE == "cuda":
         return [_time(contender, count + 2) / (count + 2)]  # The host queues ahead of the device.
-    # A virtual machine takes back freed pages, which slows the first call and a few others.
-    return [_time(contender, 1) for _ in range(max(count, 3) if first < 1.5 else 1)]
+    if first > SECONDS_PER_ROUND:
+        return [first]
+    # A short call is slower while the caches still hold the last contender's data.
+    return [_time(contender, 1) for _ in range(max(count, 3))]
 
 
-def wall_seconds(contenders: Mapping[str, Contender]) -> dict[str, float]:
+def wall_seconds(contenders: Mapping[str, Contender], rounds: int = ROUNDS) -> dict[str, float]:
     """The contenders take turns, so that a slow spell of the machine falls on all of them."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _, name in itertools.product(range(ROUNDS), contenders):
+    for _, name in itertools.product(range(rounds), contenders):
         samples[name] += _one_round(contenders[name])
     return {name: statistics.median(samples[name]) / contenders[name].copies for name in samples}
 
