@@ -2,17 +2,25 @@
 
 hardware, versions, copy_bytes_per_second   what the run was made on
 suite          the names of all the workloads in order, measured or not
-workloads      a row for each, with its contenders' wall times and the digest of its `kernels`
+workloads      a row for each, with its contenders' wall times, the version of `jaxlp` and the
+               digest of its `kernels`
 kernel_times   rows whose contenders have the time and number of the GPU's kernels instead
 plans          for each value of JAXLP_CUDA_PLAN, rows with jaxlp alone
 stages         the outcome of each job of `make gpu-check`, and `sanitizer_finding` what they show
+
+scratch.json is another kind of file. For each target of `bench.scratch` it has `versions`, and
+`cases` with each contender's bytes.
 """
 
 import json
 import pathlib
 from typing import Any
 
+from bench.digest import ROOT
+
 Record = dict[str, Any]
+RESULTS = ROOT / "bench" / "results"
+SCRATCH = RESULTS / "scratch.json"
 _SECTIONS = ("versions", "workloads", "kernel_times", "plans", "stages")
 
 
@@ -37,6 +45,11 @@ def ratios(row: Record) -> dict[str, float]:
 
 def peer_ratios(row: Record) -> dict[str, float]:
     return {name: ratio for name, ratio in ratios(row).items() if is_peer(name)}
+
+
+def fastest_peer(row: Record) -> tuple[str, float]:
+    """Its name, and its time over jaxlp's."""
+    return min(peer_ratios(row).items(), key=lambda peer: peer[1])
 
 
 def merged(old: Record, new: Record) -> Record:

@@ -1,68 +1,27 @@
-"""Rewrites the marked parts of the README and docs/performance.md from bench/results."""
+"""Rewrites the figures and pictures of the README and docs/performance.md from bench/results."""
 
 import argparse
 import pathlib
-import re
 
-from bench import digest, markdown, records
+from bench import parts, published, raw, records
 from bench.digest import ROOT
 from bench.records import Record
 
-RESULTS = ROOT / "bench" / "results"
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
-# What the prose calls the hardware of each results file.
-_NAMES = {"h200": "H200", "h100": "H100", "zen3": "Zen 3", "cpu": "Zen 5"}
-
-
-def load() -> dict[str, Record]:
-    return {path.stem: records.read(path) for path in sorted(RESULTS.glob("*.json"))}
-
-
-def _earlier_rows(results: Record) -> list[str]:
-    """Those measured with other kernels than the present ones, or before there were digests."""
-    present = {digest.of_kernels(device) for device in ("cpu", "cuda")}
-    return [name for name, row in results["workloads"].items() if row.get("kernels") not in present]
-
-
-def age(file: str, results: Record) -> str:
-    """A sentence that says which kernels the figures are from."""
-    name = _NAMES.get(file, results["hardware"])
-    earlier, rows = len(_earlier_rows(results)), len(results["workloads"])
-    if not earlier:
-        return f"The {name} figures are from the present kernels."
-    if earlier == rows:
-        return f"The {name} figures are from earlier kernels than the present ones."
-    return (
-        f"The {name} figures are from earlier kernels in {earlier} of {rows} rows,"
-        " and from the present kernels in the others."
-    )
-
-
-def filled(page: str, files: dict[str, Record]) -> str:
-    """A part starts with `<!-- NAME -->`, where NAME is "kernels" or that of a results file."""
-
-    def fill(match: re.Match[str]) -> str:
-        part = match[1]
-        if part == "kernels":
-            text = "\n".join(age(file, results) for file, results in files.items())
-        else:
-            results = files[part]
-            earlier = _earlier_rows(results)
-            marked = earlier if len(earlier) < len(results["workloads"]) else []
-            text = f"{age(part, results)}\n{markdown.tables(results, marked)}"
-        return f"<!-- {part} -->\n{text}\n<!-- end -->"
-
-    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+PICTURES = ROOT / "docs" / "performance.png", ROOT / "docs" / "batch-size.png"
 
 
 def _merge(piece: Record) -> None:
-    for file, results in load().items():
-        if results["hardware"] == piece["hardware"]:
-            records.write(RESULTS / f"{file}.json", records.merged(results, piece))
+    for name, row in piece.get("workloads", {}).items():
+        if not records.peer_ratios(row):
+            raise ValueError(f"No peer ran in the row {name!r}, so it has no ratio to publish")
+    for file, machine in published.load().machines.items():
+        if machine.results["hardware"] == piece["hardware"]:
+            records.write(records.RESULTS / f"{file}.json", records.merged(machine.results, piece))
             return
     raise ValueError(
         f"No results file is from {piece['hardware']}. Copy this one to bench/results/NAME.json, "
-        "and put <!-- NAME --> and <!-- end --> in docs/performance.md."
+        "and give docs/performance.md the parts `headlines NAME` and `losses NAME`."
     )
 
 
@@ -77,19 +36,30 @@ def main() -> None:
         help="first add these runs to the results file of their hardware",
     )
     parser.add_argument("--no-chart", action="store_true", help="do without matplotlib")
+    parser.add_argument(
+        "--show", type=pathlib.Path, metavar="FILE", help="only print every row of a results file"
+    )
     arguments = parser.parse_args()
+    if arguments.show:
+        shown = records.read(arguments.show) if arguments.show.is_file() else {}
+        if "workloads" not in shown:
+            parser.error(f"{arguments.show} is not a file of timed workloads")
+        print(raw.tables(shown))
+        return
     for path in arguments.merge:
         try:
             _merge(records.read(path))
         except (OSError, ValueError) as error:
             parser.error(f"{path}: {error}")
-    files = load()
+    results = published.load()
     for page in PAGES:
-        page.write_text(filled(page.read_text(), files))
+        page.write_text(parts.filled(page.read_text(), results))
     if not arguments.no_chart:
         from bench import chart
 
-        chart.draw(files, ROOT / "docs" / "performance.png")
+        ratios, batch_size = PICTURES
+        chart.draw_ratios(results, ratios)
+        chart.draw_sweep(results, batch_size)
 
 
 if __name__ == "__main__":

@@ -12,17 +12,19 @@ from unittest import mock
 
 from absl.testing import absltest
 
-from bench import digest, markdown, records, report
+from bench import digest, parts, published, raw, records, report
 from bench.gpu_check import __main__ as gpu_check
 from bench.gpu_check import plans, sanitizers
 from bench.gpu_check.runner import Job
 from bench.gpu_check.stages import Stages
+from bench.published import Machine, Published
 
 
 def row(kernels=None, others=None, **fields):
     seconds = {"jaxlp": 1, "JAX": 3} | (others or {})
     contenders = {n: {"seconds": s, "scratch_bytes": 0, "error": 0} for n, s in seconds.items()}
-    return {"kernels": kernels, "least_bytes": 10, "flops": 0, "contenders": contenders, **fields}
+    work = {"least_bytes": 10, "flops": 0}
+    return {"jaxlp": "9", "kernels": kernels, "contenders": contenders} | work | fields
 
 
 def results(rows, **fields):
@@ -30,15 +32,28 @@ def results(rows, **fields):
     return common | {"workloads": rows} | fields
 
 
+def part(name, rows, compiled=None, **fields):
+    machine = Machine("X", results(rows, **fields), compiled or {})
+    return parts.filled(f"<!-- {name} x --><!-- end -->", Published({"x": machine}))
+
+
 class ReportTest(absltest.TestCase):
-    def test_pages_say_which_kernels_their_figures_are_from(self):
-        files = report.load()
+    def test_pages_and_pictures_are_up_to_date(self):
+        found = published.load()
+        advice = "Run python -m bench.report"
         for page in report.PAGES:
             text = page.read_text()
-            self.assertIn("<!-- kernels -->", text)
-            self.assertEqual(text, report.filled(text, files), "Run python -m bench.report")
-        for name in files:
-            self.assertIn(f"<!-- {name} -->", report.PAGES[-1].read_text())
+            self.assertEqual(text, parts.filled(text, found), advice)
+        for picture in report.PICTURES:
+            self.assertTrue(found.fingerprint().encode() in picture.read_bytes(), advice)
+
+    def test_pages_give_each_machines_age_and_losses(self):
+        readme, performance = (page.read_text() for page in report.PAGES)
+        machines = published.load().machines
+        self.assertIn(parts.age(machines["h200"]), readme)
+        for file in machines:
+            self.assertIn(f"<!-- headlines {file} -->", performance)
+            self.assertIn(f"<!-- losses {file} -->", performance)
 
     def test_age_follows_the_digest(self):
         present = digest.of_kernels("cpu")
@@ -47,10 +62,38 @@ class ReportTest(absltest.TestCase):
             ([None, "0123"], "are from earlier kernels than"),
             ([present, None], "earlier kernels in 1 of 2 rows"),
         ]:
-            rows = dict(zip("ab", map(row, digests), strict=True))
-            self.assertIn(expected, report.age("x", results(rows)))
-        page = report.filled("<!-- x --><!-- end -->", {"x": results(rows)})
-        self.assertEqual(re.findall(r"\| (\w) \(earlier kernels\)", page), ["b"])
+            rows = dict(zip(["loss, a", "lookup, b"], map(row, digests), strict=True))
+            self.assertIn(expected, part("headlines", rows))
+        marked = re.findall(r"\| ([^|]+) \(earlier kernels\)", part("headlines", rows))
+        self.assertEqual(marked, ["lookup, b"])
+
+    def test_a_headline_is_the_first_workload_of_its_kind_or_none(self):
+        rows = {name: row() for name in ("loss, a", "loss, b", "lookup, d")}
+        suite = ["loss, a", "loss, b", "lookup, c", "lookup, d"]
+        self.assertEqual(Machine("X", results(rows, suite=suite)).headlines(), {"loss": "loss, a"})
+
+    def test_losses_and_ties_are_listed_against_the_fastest_peer(self):
+        rows = {
+            "won": row(others={"jaxlp unfused": 0.5}),
+            "tied": row(others={"PyTorch": 1.1}),
+            "lost": row(others={"PyTorch": 0.9, "Liger": 0.5}),
+        }
+        text = part("losses", rows)
+        self.assertIn("in 2 of the 3 measured rows", text)
+        self.assertIn("| tied | PyTorch | 1.10 |\n| lost | Liger | 0.50 |", text)
+
+    def test_sweep_gives_no_time_where_it_was_only_compiled(self):
+        name = "linear gradients, {} x 768 x 50257".format
+        rows = {name(8): row(others={"JAX with lax.map": 2}), f"{name(8)}, half ignored": row()}
+        compiled = {name(64): {"jaxlp": 2**20, "JAX": 2**30, "JAX with lax.map": 2**25}}
+        lines = "| 8 | 1000 | 2.00 | 0.0 | 0.0 | 0.0 |\n| 64 | not timed |  | 1.0 | 1024 | 32 |"
+        self.assertIn(lines, part("sweep", rows, compiled))
+
+    def test_only_cases_with_more_scratch_than_plain_jax_are_listed(self):
+        cases = {"a": {"jaxlp": 2**21, "JAX": 2**20}, "b": {"jaxlp": 2**20, "JAX": 2**21}}
+        found = Published({}, {"T": {"versions": {"jax": "1"}, "cases": cases}})
+        text = parts.filled("<!-- larger --><!-- end -->", found)
+        self.assertEqual(re.findall(r"\| \w \| T .*", text), ["| a | T | 2.0 | 1.0 |"])
 
     def test_digest_sees_only_the_code_of_its_device(self):
         root = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
@@ -84,7 +127,7 @@ class ReportTest(absltest.TestCase):
         wall = row("k", {"jaxlp unfused": 0.5}, missing={"Liger": "not installed"})
         kernels = {"kernels": "k", "contenders": {"jaxlp": {"seconds": 0.25, "launches": 3}}}
         timed = {"": {"a": row("k", {"jaxlp": 2})}, "n=1": {"a": row("k", {"jaxlp": 3})}}
-        text = markdown.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=timed), [])
+        text = raw.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=timed))
         self.assertIn("| a | 1000 | 50% | 0.0 | 0 | 3.00 |  | missing |", text)
         self.assertIn("not installed", text)
         self.assertIn("| a | 1000 | 250 | 3 |", text)

@@ -1,0 +1,160 @@
+"""The generated parts of the pages. One lies between `<!-- PART [FILE] -->` and `<!-- end -->`."""
+
+import re
+from collections.abc import Callable
+
+from bench import markdown, raw, records
+from bench.published import Machine, Published
+
+# Runs differ by about this factor, so a smaller lead is a tie.
+_TIE = 1.15
+_IN_SUMMARY = (
+    "loss and gradient",
+    "loss and tangent",
+    "log-probabilities, entropy and gradient",
+    "linear loss and gradients",
+    "lookup",
+    "lookup's gradient",
+    "ragged bags",
+    "Adagrad step on 26 tables",
+)
+_SUMMARY_FILES = "zen3", "h100", "h200"
+_SUMMARY_TOKENS = 16384
+_SWEEP_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
+
+
+def age(machine: Machine) -> str:
+    """A sentence that says which kernels the figures are from."""
+    earlier, rows = len(machine.earlier_rows()), len(machine.rows)
+    if not earlier:
+        return f"The {machine.name} figures are from the present kernels."
+    if earlier == rows:
+        return f"The {machine.name} figures are from earlier kernels than the present ones."
+    return (
+        f"The {machine.name} figures are from earlier kernels in {earlier} of {rows} rows,"
+        " and from the present kernels in the others."
+    )
+
+
+def _marks(machine: Machine) -> dict[str, str]:
+    """What follows each row's name or figure. Where all rows are earlier, `age` says enough."""
+    earlier = machine.earlier_rows()
+    marked = earlier if len(earlier) < len(machine.rows) else []
+    return {name: " (earlier kernels)" if name in marked else "" for name in machine.rows}
+
+
+def _summary_column(machine: Machine) -> list[str]:
+    marks = _marks(machine)
+    cells = {}
+    for kind, name in machine.headlines().items():
+        _, ratio = records.fastest_peer(machine.rows[name])
+        cells[kind] = f"{ratio:.1f}x{marks[name]}"
+    return [cells.get(kind, "not measured") for kind in _IN_SUMMARY]
+
+
+def _summary(published: Published) -> str:
+    machines = [each for file, each in published.machines.items() if file in _SUMMARY_FILES]
+    header = ["Work", *(machine.title() for machine in machines)]
+    lines = list(zip(_IN_SUMMARY, *map(_summary_column, machines), strict=True))
+    return markdown.table(header, lines) + "\n\n" + "\n".join(map(age, machines))
+
+
+def _memory(machine: Machine) -> str:
+    sizes = machine.sweep_scratch()[_SUMMARY_TOKENS]
+    ours, plain, mapped = (markdown.mebibytes(sizes[name]) for name in _SWEEP_SCRATCH)
+    return (
+        f"Compiled for the {machine.name} with {_SUMMARY_TOKENS} tokens and GPT-2's head, the"
+        f" linear loss and its gradients\nneed {ours} MiB of scratch memory. Plain JAX needs"
+        f" {plain} MiB, and a `lax.map` over chunks needs {mapped} MiB."
+    )
+
+
+def _headlines(machine: Machine) -> str:
+    marks = _marks(machine)
+    lines = []
+    for name in machine.headlines().values():
+        row = machine.rows[name]
+        peer, ratio = records.fastest_peer(row)
+        ours, theirs = row["contenders"]["jaxlp"], row["contenders"][peer]
+        times = [markdown.milliseconds(ours["seconds"]), f"{ratio:.2f}"]
+        scratch = " / ".join(markdown.mebibytes(each["scratch_bytes"]) for each in (ours, theirs))
+        errors = " / ".join(markdown.error(each["error"]) for each in (ours, theirs))
+        lines.append([name + marks[name], peer, *times, scratch, errors])
+    header = "Workload", "Fastest peer", "jaxlp, ms", "Ratio", "Scratch, MiB", "Error"
+    paragraphs = (
+        f"{raw.conditions(machine.results)}\n{age(machine)}",
+        markdown.table(header, lines, text_columns=2),
+        raw.absent_peers(machine.results),
+    )
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _losses(machine: Machine) -> str:
+    """Of all the rows, and not only the headlines."""
+    marks = _marks(machine)
+    lines = []
+    for name, row in machine.rows.items():
+        peer, ratio = records.fastest_peer(row)
+        if ratio < _TIE:
+            lines.append([name + marks[name], peer, f"{ratio:.2f}"])
+    count = (
+        f"On the {machine.name}, the ratio is below {_TIE} in {len(lines)} of the"
+        f" {len(machine.rows)} measured rows."
+    )
+    header = "Workload", "Fastest peer", "Ratio"
+    return f"{count}\n\n{markdown.table(header, lines, text_columns=2)}" if lines else count
+
+
+def _sweep(machine: Machine) -> str:
+    rows = machine.sweep_times()
+    lines = []
+    for tokens, sizes in machine.sweep_scratch().items():
+        times = ["not timed", ""]
+        if tokens in rows:
+            _, ratio = records.fastest_peer(rows[tokens])
+            seconds = rows[tokens]["contenders"]["jaxlp"]["seconds"]
+            times = [markdown.milliseconds(seconds), f"{ratio:.2f}"]
+        scratch = [markdown.mebibytes(sizes[name]) for name in _SWEEP_SCRATCH]
+        lines.append([str(tokens), *times, *scratch])
+    header = ["Tokens", "jaxlp, ms", "Ratio", *(f"{name}, MiB" for name in _SWEEP_SCRATCH)]
+    return markdown.table(header, lines, text_columns=0)
+
+
+def _larger(published: Published) -> str:
+    """The compiled cases in which plain JAX takes less scratch."""
+    lines, versions = [], []
+    for target, found in published.scratch.items():
+        versions.append(f"The `{target}` cases were compiled with {raw.versions(found)}.")
+        for name, sizes in found["cases"].items():
+            if sizes["JAX"] < sizes["jaxlp"]:
+                lines.append(
+                    [name, target, *map(markdown.mebibytes, (sizes["jaxlp"], sizes["JAX"]))]
+                )
+    header = "Case", "Compiled for", "jaxlp, MiB", "Plain JAX, MiB"
+    return markdown.table(header, lines, text_columns=2) + "\n\n" + "\n".join(versions)
+
+
+def _ages(published: Published) -> str:
+    return "\n".join(map(age, published.machines.values()))
+
+
+_OF_ALL: dict[str, Callable[[Published], str]] = {
+    "kernels": _ages,
+    "summary": _summary,
+    "larger": _larger,
+}
+_OF_ONE: dict[str, Callable[[Machine], str]] = {
+    "headlines": _headlines,
+    "losses": _losses,
+    "memory": _memory,
+    "sweep": _sweep,
+}
+
+
+def filled(page: str, published: Published) -> str:
+    def fill(match: re.Match[str]) -> str:
+        opening, part, file = match.groups()
+        text = _OF_ONE[part](published.machines[file]) if file else _OF_ALL[part](published)
+        return f"{opening}\n\n{text}\n\n<!-- end -->"
+
+    return re.sub(r"(<!-- (\w+)(?: (\S+))? -->).*?<!-- end -->", fill, page, flags=re.DOTALL)

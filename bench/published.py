@@ -1,0 +1,110 @@
+"""The results that the pages show: their files, and the rows that stand for each kind of work."""
+
+import dataclasses
+import hashlib
+import json
+import re
+
+from bench import digest, records
+from bench.records import Record
+
+# What the pages call each results file, in their order.
+_MACHINES = {"zen3": "Zen 3", "h100": "H100", "h200": "H200", "zen5": "Zen 5"}
+# The target in scratch.json that a machine's programs are compiled for.
+_TARGETS = {"zen3": "CPU, avx2"}
+# Each kind of work, by the start of its workloads' names.
+KINDS = {
+    "loss, ": "loss",
+    "loss and gradient": "loss and gradient",
+    "loss and tangent": "loss and tangent",
+    "loss Hessian": "loss, Hessian product",
+    "log-probs": "log-probabilities, entropy and gradient",
+    "KL": "KL divergence and gradient",
+    "JSD": "JSD and gradient",
+    "soft targets": "soft targets and gradient",
+    "top 64 and": "top 64 and gradient",
+    "linear gradients": "linear loss and gradients",
+    "linear tangent": "linear loss and tangent",
+    "linear Hessian": "linear loss, Hessian product",
+    "lookup, ": "lookup",
+    "lookup gradient": "lookup's gradient",
+    "bags, ": "bags",
+    "ragged bags": "ragged bags",
+    "bags and gradient": "bags and gradient",
+    "sparse step": "sparse step",
+    "table step, row-wise Adagrad": "Adagrad step on 26 tables",
+}
+_IN_SWEEP = re.compile(r"linear gradients, (\d+) x 768 x 50257")
+
+
+def _by_tokens(rows: Record) -> dict[int, Record]:
+    found = {int(match[1]): rows[name] for name in rows if (match := _IN_SWEEP.fullmatch(name))}
+    return dict(sorted(found.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A results file, and the cases of scratch.json that were compiled for its hardware."""
+
+    name: str
+    results: Record
+    compiled: Record = dataclasses.field(default_factory=dict)
+
+    @property
+    def rows(self) -> Record:
+        return self.results["workloads"]
+
+    def title(self) -> str:
+        versions = sorted({self.rows[name]["jaxlp"] for name in self.headlines().values()})
+        return f"{self.name}, jaxlp {' and '.join(versions)}"
+
+    def earlier_rows(self) -> list[str]:
+        """Those measured with other kernels than the present ones, or before there were digests."""
+        present = {digest.of_kernels(device) for device in ("cpu", "cuda")}
+        return [name for name, row in self.rows.items() if row.get("kernels") not in present]
+
+    def headlines(self) -> dict[str, str]:
+        """The suite's first workload of each kind. No later one stands in if it is missing."""
+        suite = self.results.get("suite") or list(self.rows)
+        found = {}
+        for start, kind in KINDS.items():
+            first = next((name for name in suite if name.startswith(start)), "")
+            if first in self.rows:
+                found[kind] = first
+        return found
+
+    def sweep_times(self) -> dict[int, Record]:
+        """The rows of the linear loss's gradients on GPT-2's head, by their tokens."""
+        return _by_tokens(self.rows)
+
+    def sweep_scratch(self) -> dict[int, dict[str, int]]:
+        """Each contender's bytes in that work, from the timed rows and the compiled cases."""
+        found = {tokens: dict(case) for tokens, case in _by_tokens(self.compiled).items()}
+        for tokens, row in self.sweep_times().items():
+            timed = {name: each["scratch_bytes"] for name, each in row["contenders"].items()}
+            found[tokens] = timed | found.get(tokens, {})
+        return dict(sorted(found.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    """The machines by the names of their files, and scratch.json."""
+
+    machines: dict[str, Machine]
+    scratch: Record = dataclasses.field(default_factory=dict)
+
+    def fingerprint(self) -> str:
+        """A picture holds this, so that a test can tell when it is out of date."""
+        return hashlib.sha256(json.dumps(dataclasses.asdict(self)).encode()).hexdigest()
+
+
+def load() -> Published:
+    scratch = records.read(records.SCRATCH)
+    files = {path.stem for path in records.RESULTS.glob("*.json") if path != records.SCRATCH}
+    machines = {}
+    for file in dict.fromkeys([*_MACHINES, *sorted(files)]):
+        if file in files:
+            results = records.read(records.RESULTS / f"{file}.json")
+            compiled = scratch[_TARGETS[file]]["cases"] if file in _TARGETS else {}
+            machines[file] = Machine(_MACHINES.get(file, file), results, compiled)
+    return Published(machines, scratch)
