@@ -97,11 +97,12 @@ def numeric_array(name: str, value: Data) -> Array:
 
 
 def _check_reductions(name: str, sharding: jax.NamedSharding) -> None:
-    """Beside Auto axes, JAX itself can add up such an array twice."""
-    if (sharding.spec.reduced or sharding.spec.unreduced) and sharding.mesh.auto_axes:
+    """Beside other kinds of axes, JAX itself can add up such an array twice, or abort."""
+    mesh, spec = sharding.mesh, sharding.spec
+    if (spec.reduced or spec.unreduced) and not mesh.are_all_axes_explicit:
         raise ValueError(
-            f"{name} must have no reduced or unreduced axes on a mesh with Auto axes; "
-            f"got {sharding.spec}"
+            f"{name} must have no reduced or unreduced axes unless all mesh axes are Explicit; "
+            f"got {spec} on {mesh}"
         )
 
 

@@ -25,6 +25,8 @@ Specs = Mapping[str, jax.P]
 _SAVING_WORTH_REPEATS = 8
 # The count of bytes leaves out each collective's latency, and what an operation sends by itself.
 _ABOUT_THE_SAME = 1.1
+# An operation that merges a result by itself usually takes a maximum and a sum, in f32.
+_MERGED_BYTES = 8
 
 
 class _Wish(NamedTuple):
@@ -55,6 +57,7 @@ class Placement:
         public = {name: result for name, result in signature.results.items() if not result.internal}
         wishes = given._wishes()
         for result in public.values():
+            # A spec is that of the last axes.
             wishes += map(_Wish, reversed(result.axes), reversed(cuts_of(result.spec)))
         layout = given._granted(wishes)
         results = {name: _typed_spec(result, layout) for name, result in public.items()}
@@ -86,17 +89,17 @@ class Placement:
 
     def entering(self, name: str, layout: Layout) -> Transfer:
         axes = self.signature.operands[name]
-        return Transfer(self._open_cuts(self.operands[name], axes), _cuts_in(layout, axes))
+        return Transfer(self._real_cuts(self.operands[name], axes), _cuts_in(layout, axes))
 
     def leaving(self, name: str, layout: Layout) -> Transfer:
         result = self.signature.results[name]
         spec = self.results[name]
         summed = tuple(axis for axis in result.terms_along(layout) if axis not in spec.unreduced)
-        return Transfer(_cuts_in(layout, result.axes), self._open_cuts(spec, result.axes), summed)
+        return Transfer(_cuts_in(layout, result.axes), self._real_cuts(spec, result.axes), summed)
 
     def _layouts(self) -> Iterator[Layout]:
         """One for each set of axes that could choose before the tokens do."""
-        wishes = [_Wish(axis, self._open(names)) for axis, names in self._wishes()]
+        wishes = [_Wish(axis, self._dividing(names)) for axis, names in self._wishes()]
         wishing = {axis for axis, names in wishes if names and axis not in self.signature.whole}
         rivals = sorted(itertools.filterfalse(is_token_axis, wishing))
         for count in range(len(rivals) + 1):
@@ -115,6 +118,7 @@ class Placement:
         moves = self.signature.moves
 
         def turn(wish: _Wish) -> tuple[bool, ...]:
+            """Those in `first`, then tokens, then the others, and last the axes that move."""
             return wish.axis not in first, not is_token_axis(wish.axis), wish.axis in moves
 
         layout: dict[str, MeshAxes] = {}
@@ -147,21 +151,21 @@ class Placement:
             result = self.signature.results[name]
             elements = received(self.leaving(name, layout), result.axes)
             total += elements * result.dtype_in(layout).itemsize
-            if result.sum is None:  # The operation merges it, as a rule with a maximum and a sum.
+            if result.sum is None:
                 cuts = _cuts_in(layout, result.axes)
                 lacking = sum(omit(layout, result.axes).values(), ())
-                total += 2 * received(Transfer(cuts, cuts, summed=lacking), result.axes) * 4
+                total += _MERGED_BYTES * received(Transfer(cuts, cuts, summed=lacking), result.axes)
         return total
 
     def _devices_at_work(self, layout: Layout) -> int:
         return count_parts(sum(layout.values(), ()), self.mesh.shape)
 
-    def _open(self, names: MeshAxes) -> MeshAxes:
-        """A trainer's mesh often has many axes of size 1."""
+    def _dividing(self, names: MeshAxes) -> MeshAxes:
+        """Without the axes of size 1, of which a trainer's mesh often has many."""
         return tuple(name for name in names if self.mesh.shape[name] > 1)
 
-    def _open_cuts(self, spec: jax.P, axes: Axes) -> Cuts:
-        return tuple(map(self._open, cuts_of(spec, len(axes))))
+    def _real_cuts(self, spec: jax.P, axes: Axes) -> Cuts:
+        return tuple(map(self._dividing, cuts_of(spec, len(axes))))
 
 
 def _cuts_in(layout: Layout, axes: Axes) -> Cuts:

@@ -41,7 +41,8 @@ class Result(NamedTuple):
 
     Attributes:
       sum: how the core adds it up. Without one, the operation gives every device the whole value.
-      spec: on Explicit mesh axes, that of its last axes. Any others follow the operands.
+      spec: on Explicit mesh axes, that of its last axes, which no `vmap` may come between. The
+        others follow the operands.
       internal: no user sees its type, so it stays where it is made.
     """
 

@@ -57,11 +57,25 @@ class Step(NamedTuple):
 
     def received(self, parts: int) -> float:
         """What a device receives on a ring, as a multiple of what it held."""
-        others = (parts - 1) / parts
-        return {"slice": 0, "sum": 2 * others, "gather": parts - 1}.get(self.kind, others)
+        match self.kind:
+            case "slice":
+                return 0
+            case "scatter" | "exchange":
+                return (parts - 1) / parts
+            case "sum":
+                return 2 * (parts - 1) / parts
+            case "gather":
+                return parts - 1
 
     def growth(self, parts: int) -> float:
-        return {"slice": 1 / parts, "scatter": 1 / parts, "gather": parts}.get(self.kind, 1)
+        """Of what a device holds."""
+        match self.kind:
+            case "slice" | "scatter":
+                return 1 / parts
+            case "exchange" | "sum":
+                return 1
+            case "gather":
+                return parts
 
 
 @dataclasses.dataclass(frozen=True)

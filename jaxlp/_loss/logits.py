@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.specs import out_sharding, plainly_typed, spec_of
+from jaxlp._core.specs import out_sharding, plainly_typed, resharded, spec_of
 from jaxlp._core.split import Split
 from jaxlp._core.types import F64, Arrays, Shape, is_symbolic, sum_dtype
 from jaxlp._loss.plain import shaped
@@ -168,7 +168,7 @@ class Source:
         )
         if "bias" not in self.arrays:
             return logits
-        bias = plainly_typed(self.arrays["bias"]).astype(self.wide)
+        bias = resharded(self.arrays["bias"]).astype(self.wide)
         return logits + jax.lax.broadcast_to_rank(bias, logits.ndim)
 
 

@@ -84,6 +84,8 @@ def features_of(x: Mapping[str, Any], readings: Sequence[Reading]) -> list[Featu
 class BatchAxes:
     """Names for the axes of a batch. Leading axes of equal place and size share a name.
 
+    A mesh axis splits only one name, so every device pools all the bags of a batch's other sizes.
+
     Attributes:
       operands: the axes of each feature's ids, offsets and weights.
       bags: the axes of each feature's bags.

@@ -14,11 +14,11 @@ from jax import Array
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Axes, Result, Shard, Signature, Sum, token_axes
-from jaxlp._core.specs import MeshAxes, gradient_spec
+from jaxlp._core.specs import MeshAxes
 from jaxlp._core.types import INT32, Arrays, Size, Types, sum_dtype
 from jaxlp._rows import bag_kernels, plain, plain_bags
 from jaxlp._rows.few_rows import summed_into
-from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
+from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes, unstacked_spec
 from jaxlp._rows.types import Side, Sink, Source
 
 
@@ -82,7 +82,7 @@ class Pick(ShardedOperation):
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         table = linear["table"]
-        spec = gradient_spec(table)
+        spec = unstacked_spec(table, table.ndim - 2)
         spread = Spread(self.side, table.ndim - 2, table.shape[-2], table.dtype, spec)
         return spread(**known, **cotangents)
 

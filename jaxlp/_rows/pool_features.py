@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
@@ -15,6 +16,7 @@ from jaxlp._core.operation import pull_back
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum
 from jaxlp._core.specs import resharded
+from jaxlp._core.transfer import cuts_of, spec_from
 from jaxlp._core.types import INT32, Arrays, Types, jvp_of, pick, sum_dtype
 from jaxlp._rows import bag_kernels
 from jaxlp._rows.features import (
@@ -48,10 +50,14 @@ class PoolFeatures(ShardedOperation):
     dtype: np.dtype
 
     def signature(self, x: Types) -> Signature:
-        axes = BatchAxes(features_of(x, self.readings))
+        features = features_of(x, self.readings)
+        axes = BatchAxes(features)
         table = (*axes.bags[0][: x["table"].ndim - 2], "rows", "width")
         terms = Sum(("rows",), sum_dtype(self.dtype))
-        results = [Result((*bags, "width"), self.dtype, terms) for bags in axes.bags]
+        results = [
+            Result((*bags, "width"), self.dtype, terms, _beside_ids(feature, x["table"]))
+            for bags, feature in zip(axes.bags, features, strict=True)
+        ]
         return Signature(
             {"table": table, **axes.operands},
             numbered("pooled", results),
@@ -101,6 +107,15 @@ class PoolFeatures(ShardedOperation):
     def batch(self, batch: Batch) -> Mapped:
         x, axis = as_more_slots(batch, {"table": batch.ndim("table") - 2})
         return Mapped(self(**x), axis)
+
+
+def _beside_ids(feature: Feature, table: ShapedArray) -> jax.P:
+    """The spec of a feature's bags, from the types of its arrays."""
+    *lists, _ = cuts_of(feature.ids.sharding.spec)  # type: ignore[attr-defined]
+    *_, width = cuts_of(table.sharding.spec)
+    bags = [] if feature.offsets is None else [()]
+    taken = sum(lists, ())
+    return spec_from((*lists, *bags, tuple(name for name in width if name not in taken)))
 
 
 def _pool_as_one_list(table: Array, features: Sequence[Feature], dtype: np.dtype) -> list[Array]:

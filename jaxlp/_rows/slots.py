@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 
 from jaxlp._core import arguments
 from jaxlp._core.batch import Batch
 from jaxlp._core.signature import Axes, Shard, token_axes
+from jaxlp._core.specs import gradient_spec
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, Shape
 from jaxlp._rows.plain import is_padding
@@ -25,6 +28,12 @@ def matrix_axes(shape: Shape, rows: str | None) -> Axes:
     arguments.check_count("table", math.prod(shape[:-1]), "rows")
     own = ("width",) if rows is None else (rows, "width")
     return (*token_axes(len(shape) - len(own)), *own)
+
+
+def unstacked_spec(matrices: ShapedArray, stack_ndim: int) -> jax.P:
+    """Of their gradient, without the stack, since `vmap` adds its axis after that."""
+    spec = gradient_spec(matrices)
+    return spec.update(partitions=spec.partitions[stack_ndim:])
 
 
 def own_ids(rows: Split, ids: Array, padding_id: int | None, read_padding: bool = False) -> Array:

@@ -20,11 +20,11 @@ from jaxlp._core.arithmetic import added_up
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
-from jaxlp._core.specs import NO_SPEC, gradient_spec
+from jaxlp._core.specs import NO_SPEC
 from jaxlp._core.types import Arrays, Size, Types, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, kernels
 from jaxlp._rows.few_rows import summed_into
-from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes
+from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes, unstacked_spec
 from jaxlp._rows.types import Side, Sink, Source
 
 
@@ -223,7 +223,7 @@ def _sum_into(
     """The cotangent of the matrices `primal`, whose rows `ids` named."""
     stack_ndim = primal.ndim - (1 if ids is None else 2)
     rows = None if ids is None else primal.shape[-2]
-    spec = gradient_spec(primal)
+    spec = unstacked_spec(primal, stack_ndim)
     operation = SumRows(source.side, side, stack_ndim, rows, primal.dtype, linear=True, spec=spec)
     found = operation(
         source=source.matrices, source_ids=source.ids, sink_ids=ids, weights=weights, rates=rates

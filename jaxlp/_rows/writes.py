@@ -12,7 +12,7 @@ from jaxlp._core.arithmetic import positions
 from jaxlp._core.batch import Batch, Mapped
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
-from jaxlp._core.specs import resharded, spec_of
+from jaxlp._core.specs import plainly_typed, resharded, spec_of
 from jaxlp._core.types import INT32, Arrays, Types
 from jaxlp._rows import kernels, plain
 from jaxlp._rows.rounding import rounded, seeds_of
@@ -57,7 +57,7 @@ def check_update(
     table: Data, rows: Data, updates: Data, key: Array | None
 ) -> tuple[Array, Array, Array, Array | None]:
     """Returns the table, the rows, the updates and the seeds for rounding."""
-    table = arguments.matrix("table", table)
+    table = plainly_typed(arguments.matrix("table", table))
     updates = arguments.float_array("updates", updates)
     rows, _ = arguments.indices("rows", rows)
     needed = (*rows.shape, table.shape[1])

@@ -185,6 +185,29 @@ class ExplicitAxesTest(ShardingTestCase):
         ):
             self.check(*self.problem(name, "both")[:2], specs)
 
+    @parameterized.parameters({}, {"mode": "max"}, {"max_norm": 1.0})
+    def test_gradients_of_stacked_tables_for_split_examples_send_nothing(self, **options):
+        def gradient(tables, ids, api=jaxlp):
+            pool = jax.vmap(functools.partial(api.embedding_bag, **options))
+            return jax.grad(lambda tables: jnp.exp(pool(tables, ids)).sum())(tables)
+
+        arrays = self.normal((3, 5, 4)), self.integers((2, 3, 2), 5)
+        step = jax.vmap(gradient, (None, 0))
+        found, transfers = self.run_sharded(step, make_mesh("explicit"), arrays, (P(), P("x")))
+        self.assertEqual(jax.typeof(found).sharding.spec, P("x", None, None, None))
+        self.assertEmpty(transfers)
+        with jax.enable_x64():
+            exact = jax.vmap(functools.partial(gradient, api=jaxlp.reference), (None, 0))
+            expected = jax.jit(exact)(np.float64(arrays[0]), arrays[1])
+        self.assert_close(found, expected, allowance="across a limited row")
+
+    def test_dense_logits_whose_bias_shares_the_tokens_axis(self):
+        hidden, head, bias = self.normal((4, 3)), self.normal((6, 3)), self.normal(6)
+        with jax.set_mesh(make_mesh("explicit")):
+            x, w, b = jax.device_put((hidden, head, bias), P("x"))
+            found = jaxlp.Logits(x, w, bias=b).dense()
+        self.assert_close(found, np.float64(hidden) @ head.T + bias)
+
     def test_no_ids(self):
         self.check(lookup_loss, (self.normal((8, 4)), np.zeros(0, np.int32)), (P("x"), P()))
 

@@ -109,8 +109,25 @@ class ReducedTest(ShardingTestCase):
     def test_refused_beside_auto_axes(self):
         with jax.set_mesh(make_mesh("mixed")):
             table = jax.device_put(np.ones((2, 2), F32), P(reduced={"x"}))
-            with self.assertRaisesRegex(ValueError, "^table must have no reduced .* Auto axes"):
+            with self.assertRaisesRegex(ValueError, "^table must have no reduced .* are Explicit"):
                 jaxlp.embedding(table, 0)
+
+    def test_refused_in_a_shard_map_over_some_axes(self):
+        @jax.shard_map(in_specs=P(), out_specs=P(), axis_names={"y"})
+        def stage(table):
+            return jaxlp.embedding(jax.sharding.reshard(table, P(reduced={"x"})), 0)
+
+        refused = self.assertRaisesRegex(ValueError, "^table must have no reduced .* are Explicit")
+        with jax.set_mesh(make_mesh("explicit")), refused:
+            jax.jit(stage)(np.ones((2, 2), F32))
+
+    def test_vmap_of_a_write(self):
+        write = jax.vmap(jaxlp.add_rows, (None, 0, 0))
+        arrays = np.zeros((2, 1), F32), np.int32([0, 1]), np.float32([[3], [4]])
+        found, _ = self.run_sharded(
+            write, make_mesh("explicit"), arrays, (P(reduced={"x"}), P(), P())
+        )
+        self.assert_same(found, [[[3], [0]], [[0], [4]]])
 
     def test_padding_of_a_tangent_is_not_read(self):
         (table, _), batches = self.problem(32)

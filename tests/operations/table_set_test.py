@@ -262,6 +262,17 @@ class MeshTest(TableSetTestCase):
         exact = oracle.embedding_gradient(np.ones((4, 3, 4)), ids, 9)
         self.assert_same(found, table_oracle.as_stored({"t": exact}))
 
+    def test_bags_are_split_like_their_own_ids(self):
+        specs = {"user": P("x"), "history": P("y"), "target": P("x"), "tags": P()}
+        batch = self.batch() | {"target": self.integers((2, 3), 16)}
+        state = TABLES.init(jax.random.key(0))
+        expected = TABLES.lookup(state, batch)
+        with jax.set_mesh(make_mesh("explicit")):
+            pooled = TABLES.lookup(*jax.device_put((state, batch), (P(), specs)))
+        for name, spec in specs.items():
+            self.assertEqual(jax.typeof(pooled[name]).sharding.spec[0], (*spec, None)[0])
+            self.assert_same(pooled[name], expected[name])
+
     def test_each_device_has_a_share_of_each_table(self):
         arrays = {name: np.full(shape, shape[0], F32) for name, shape in SHAPES.items()}
         sharding = jax.NamedSharding(make_mesh("explicit"), P(("x", "y")))
