@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.24)
 project(jaxlp LANGUAGES CXX)
 
 option(JAXLP_TESTS "Build the emulator and the C++ tests instead of the product" OFF)
-option(JAXLP_EMULATE_AVX512 "Build a CPU module for tests, whose AVX-512 runs on any x86-64" OFF)
+option(JAXLP_LOCAL "Build for this machine's cards, if it has any, instead of for every card" OFF)
+option(JAXLP_NEEDS_CUDA "Fail, instead of leaving out the CUDA kernels" ${JAXLP_TESTS})
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -42,35 +43,29 @@ if(JAXLP_TESTS)
   return()
 endif()
 
-set(detect cc/cpu/detect.cc)
-set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
-set(avx512_bf16 ${avx512} -mavx512bf16)
-if(JAXLP_EMULATE_AVX512)
-  set(detect cc/emulator/avx512/detect.cc)
-  # The folder's immintrin.h hides the compiler's. It checks its arguments with `assert`.
-  set(avx512 "-I${PROJECT_SOURCE_DIR}/cc/emulator/avx512" -march=native -UNDEBUG)
-  set(avx512_bf16 ${avx512})
-  add_compile_options(-Wno-psabi) # No wide vector is passed from one compilation to another.
-  set(PYTHON_MODULE_EXTENSION .so)
-endif()
-
-pybind11_add_module(_cpu cc/ffi/cpu_module.cc cc/cpu/isa.cc cc/cpu/threads.cc ${detect})
-target_link_libraries(_cpu PRIVATE Threads::Threads)
-install(TARGETS _cpu DESTINATION jaxlp)
-
-function(add_cpu_kernels isa)
-  add_library(cpu_${isa} OBJECT ${CPU_KERNELS})
-  target_compile_definitions(cpu_${isa} PRIVATE JAXLP_ISA=JAXLP_${isa})
+function(add_cpu_kernels name isa)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${CPU_KERNELS})
+  target_compile_definitions(${name} PRIVATE JAXLP_ISA=JAXLP_${isa})
   # GCC 12 warns about its own intrinsics.
-  target_compile_options(cpu_${isa} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
-  target_link_libraries(_cpu PRIVATE cpu_${isa})
+  target_compile_options(${name} PRIVATE ${ARGN} "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
 endfunction()
 
-add_cpu_kernels(BASELINE)
+add_library(cpu_module OBJECT cc/ffi/cpu_module.cc cc/cpu/isa.cc cc/cpu/threads.cc)
+target_link_libraries(cpu_module PUBLIC pybind11::module Threads::Threads)
+add_cpu_kernels(baseline BASELINE)
+
+# The linker keeps the first copy of an inline function, so the narrowest instruction set goes first.
+pybind11_add_module(_cpu cc/cpu/detect.cc)
+target_link_libraries(_cpu PRIVATE cpu_module baseline)
+install(TARGETS _cpu DESTINATION jaxlp)
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_kernels(AVX2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(AVX512 ${avx512})
-  add_cpu_kernels(AVX512_BF16 ${avx512_bf16})
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_cpu_kernels(avx2 AVX2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 AVX512 ${avx512})
+  add_cpu_kernels(avx512_bf16 AVX512_BF16 ${avx512} -mavx512bf16)
+  target_link_libraries(_cpu PRIVATE avx2 avx512 avx512_bf16)
+  include(cc/emulator/avx512/module.cmake)
 endif()
 
 if(CMAKE_CUDA_COMPILER)
@@ -83,4 +78,7 @@ if(CMAKE_CUDA_COMPILER)
   string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
   target_compile_definitions(_cuda PRIVATE JAXLP_CUDA_ARCHITECTURES="${architectures}")
   install(TARGETS _cuda DESTINATION jaxlp)
+elseif(JAXLP_LOCAL)
+  # The module of an earlier build would go stale.
+  install(CODE "file(REMOVE \"\${CMAKE_INSTALL_PREFIX}/jaxlp/_cuda${PYTHON_MODULE_EXTENSION}\")")
 endif()

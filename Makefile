@@ -1,37 +1,75 @@
-# Each target sets up what it needs under build/. PYTHON must be 3.11 or later.
+# Each target sets up what it needs under build/, as docs/building.md describes.
+# PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := $(CURDIR)/build/venv/bin
-NATIVE := CMakeLists.txt $(wildcard cc/*/*.* cc/*/*/*.*)
+TOOLS := $(CURDIR)/build/tools/bin
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
 
-.PHONY: test test-cuda test-avx512 demo bench lint gpu-check gpu-peers
+CMAKE := $(TOOLS)/cmake
+CONFIGURE := $(CMAKE) -S . -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja \
+  -DPython_EXECUTABLE=$(TOOLS)/python
+ifeq ($(JAXLP_CUDA),pypi)
+  COMPILERS := build/tools/has-nvcc build/cmake/for-pypi-nvcc
+else
+  COMPILERS := build/cmake/for-local-nvcc
+endif
 
-test: build/has-test
-	$(PYTEST) --ignore=tests/cuda --ignore=tests/avx512 $(ARGS)
+# The tests that repeat others: for every function, every layout or every instruction set.
+MATRICES := operations and (transformations_test or tools_test or sharding_test)
+SAMPLE := test_eager or test_empty_batch or Persistent
+EXHAUSTIVE := ($(MATRICES) and not ($(SAMPLE))) or EachInstructionSetTest
+
+.PHONY: test test-exhaustive test-cuda test-avx512 demo bench docs lint kernels wheel gpu-check gpu-peers
+.NOTPARALLEL: # The targets share one environment, and each uses every core.
+
+test: build/has-test kernels
+	$(PYTEST) --dist=worksteal --ignore=tests/cuda --ignore=tests/avx512 -k 'not ($(EXHAUSTIVE))' $(ARGS)
+
+# The longest tests go first, so that no core is idle at the end.
+test-exhaustive: build/has-test kernels
+	$(PYTEST) --dist=worksteal tests/variants_test.py tests/operations -k '$(EXHAUSTIVE)' $(ARGS)
 
 # The emulator, the machine code and the H100 compilation. Needs nvcc, but no GPU.
-test-cuda: build/has-test build/has-cuda-test
-	PATH="$(BIN):$$PATH" cmake -S . -B build/tests -G Ninja -DJAXLP_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
-	$(BIN)/cmake --build build/tests
-	JAX_PLATFORMS=cpu $(PYTEST) tests/cuda $(ARGS)
+test-cuda: build/has-test build/has-cuda-test kernels
+	CUDAARCHS= $(CONFIGURE) -B build/cmake/every-card -DCMAKE_BUILD_TYPE=Release -DJAXLP_NEEDS_CUDA=ON
+	$(CMAKE) --build build/cmake/every-card --target _cuda
+	$(CONFIGURE) -B build/cmake/tests -DJAXLP_TESTS=ON
+	$(CMAKE) --build build/cmake/tests
+	JAX_PLATFORMS=cpu JAXLP_TEST_CUDA=$$(ls $(CURDIR)/build/cmake/every-card/_cuda*.so) \
+	  $(PYTEST) tests/cuda $(ARGS)
 
 # The AVX-512 kernels with their instructions emulated. Needs any x86-64 CPU, and no nvcc.
-test-avx512: build/has-avx512-test
-	JAXLP_CUDA=off PATH="$(BIN):$$PATH" cmake -S . -B build/avx512 -G Ninja -DJAXLP_EMULATE_AVX512=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DPython_EXECUTABLE=$(BIN)/python
-	$(BIN)/cmake --build build/avx512
-	JAX_PLATFORMS=cpu JAXLP_TEST_EMULATOR=$(CURDIR)/build/avx512/_cpu.so $(PYTEST) tests/avx512 $(ARGS)
+test-avx512: build/has-test kernels
+	$(CMAKE) --build build/cmake/local --target emulated
+	JAX_PLATFORMS=cpu JAXLP_TEST_EMULATOR=$(CURDIR)/build/cmake/local/emulated/_cpu.so \
+	  $(PYTEST) tests/avx512 $(ARGS)
 
-demo: build/has-demo
+demo: build/has-demo kernels
 	$(BIN)/python -m examples.demo $(ARGS)
 
-bench: build/has-bench
+bench: build/has-bench kernels
 	PYTHONPATH=build/gpu-peers $(BIN)/python -m bench $(ARGS)
+
+docs: build/has-docs kernels
+	$(BIN)/sphinx-build -W --keep-going docs build/docs
 
 lint: build/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 $(BIN)/clang-format --dry-run --Werror
+
+# Compiles what has changed, for this machine's cards, and puts the modules beside the Python.
+kernels: build/tools/has-cmake $(COMPILERS)
+	$(CONFIGURE) -B build/cmake/local -DCMAKE_BUILD_TYPE=Release -DJAXLP_LOCAL=ON
+	$(CMAKE) --build build/cmake/local
+	$(CMAKE) --install build/cmake/local --prefix $(CURDIR)
+
+# The build of `pip install`, for every card. auditwheel runs patchelf from the PATH.
+wheel: build/has-wheel
+	rm -rf build/wheel
+	$(BIN)/pip wheel --no-deps --wheel-dir build/wheel --config-settings cmake.define.JAXLP_NEEDS_CUDA=ON .
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # Offline, with the packages that the GPU host already has. Each call goes on where the last ended.
 gpu-check:
@@ -41,25 +79,26 @@ gpu-check:
 gpu-peers:
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --no-compile --target build/gpu-peers liger-kernel==0.8.7
 
+# This Python imports jaxlp from the checkout, in any folder.
 $(BIN)/python:
 	$(PYTHON) -m venv build/venv
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	cd build/venv/lib/python*/site-packages && echo "$(CURDIR)" >jaxlp.pth
 
-# The compiled modules go beside the Python sources, which then run in place.
-build/has-kernels: $(NATIVE) pyproject.toml | $(BIN)/python
-	rm -rf build/wheel jaxlp/*.so
-	$(BIN)/pip wheel --no-deps --wheel-dir build/wheel .
-	$(BIN)/pip install --quiet build/wheel/*.whl
-	$(BIN)/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	cp build/venv/lib/*/site-packages/jaxlp/*.so jaxlp/
-	touch $@
-
-# These tests bring their own module, so a change to a kernel need not rebuild the wheel.
-build/has-avx512-test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --group avx512-test
-	touch $@
-
-.PRECIOUS: build/has-%
-build/has-%: build/has-kernels
+build/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+# The kernels take XLA's headers from the oldest jaxlib, whichever jax build/venv has.
+$(TOOLS)/python: | $(BIN)/python
+	$(BIN)/python -m venv --without-pip build/tools
+
+build/tools/has-%: pyproject.toml | $(TOOLS)/python
+	$(BIN)/pip --python $(TOOLS)/python install --quiet --no-deps --no-compile --group $*
+	touch $@
+
+# CMake cannot change the compiler of a folder that it has configured.
+build/cmake/for-%:
+	rm -rf build/cmake
+	mkdir -p build/cmake
 	touch $@

@@ -1,7 +1,8 @@
 """Sets up JAX for the suite, before any test imports it.
 
 JAXLP_TEST_EMULATOR may name a module that stands in for the CPU kernels: the CUDA sources on their
-emulator, or the build whose AVX-512 is emulated.
+emulator, or the build whose AVX-512 is emulated. JAXLP_TEST_CUDA may name a CUDA module, such as
+the one that `make test-cuda` builds for every card.
 """
 
 import importlib.util
@@ -18,10 +19,11 @@ jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
 os.environ.setdefault("JAXLP_CPU_PRODUCTS", "jaxlp")  # The default depends on the CPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the GPU.
 
-if emulator := os.environ.get("JAXLP_TEST_EMULATOR"):
-    spec = importlib.util.spec_from_file_location("jaxlp._cpu", emulator)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+for name, variable in {"_cpu": "JAXLP_TEST_EMULATOR", "_cuda": "JAXLP_TEST_CUDA"}.items():
+    if path := os.environ.get(variable):
+        spec = importlib.util.spec_from_file_location(f"jaxlp.{name}", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 from jaxlp._loss import on_rows  # noqa: E402  It loads the kernels.
 

@@ -1,45 +1,48 @@
-"""Runs the kernels' tests on the CPU's other instruction sets, and checks how one is chosen."""
+"""Runs the kernels' tests on the CPU's other instruction sets, and checks what an import accepts."""
 
 import pathlib
 import shutil
 import sys
 import tempfile
+import tomllib
 
 from absl.testing import absltest, parameterized
 
 from jaxlp._core import backends
 from tests import support
 
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")
 # Other tests reach no code of an instruction set that these do not.
 ARITHMETIC = "not reference and not handler_checks"
 COSTS = ("tests/operations/costs_test.py", "-k", "linear")
+PYPROJECT = tomllib.loads((support.ROOT / "pyproject.toml").read_text())
 
 
-class VariantsTest(support.TestCase):
-    @parameterized.parameters("baseline", "avx2", "avx512", "avx512_bf16")
-    def test_instruction_set(self, isa):
-        if isa not in backends.cpu.supported_variants:
-            self.skipTest("this CPU lacks it")
-        report = self.assert_succeeds(sys.executable, "-m", "jaxlp", JAXLP_CPU_ISA=isa)
-        self.assertRegex(report, f"(?s)CPU kernels: {isa} .*passed, on the kernels")
-        if isa != backends.cpu.variant:
-            self.assert_succeeds(
-                sys.executable,
-                "-m",
-                "pytest",
-                "-x",
-                *support.KERNEL_TESTS,
-                "-k",
-                ARITHMETIC,
-                JAXLP_CPU_ISA=isa,
-            )
+class EachInstructionSetTest(support.TestCase):
+    """The Makefile leaves this class to `make test-exhaustive`."""
+
+    def run_tests_on(self, isa, *selection):
+        if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
+            self.skipTest("this CPU lacks it, or the suite runs on it")
+        self.assert_succeeds(sys.executable, "-m", "pytest", "-x", *selection, JAXLP_CPU_ISA=isa)
+
+    @parameterized.parameters(*INSTRUCTION_SETS)
+    def test_kernels(self, isa):
+        self.run_tests_on(isa, *support.KERNEL_TESTS, "-k", ARITHMETIC)
 
     @parameterized.parameters("baseline", "avx2")
     def test_costs(self, isa):
         """The baseline leaves the products to XLA. Only AVX512-BF16 compiles as AVX2 does not."""
-        if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
-            self.skipTest("this CPU lacks it, or the suite runs on it")
-        self.assert_succeeds(sys.executable, "-m", "pytest", *COSTS, JAXLP_CPU_ISA=isa)
+        self.run_tests_on(isa, *COSTS)
+
+
+class VariantsTest(support.TestCase):
+    @parameterized.parameters(*INSTRUCTION_SETS)
+    def test_instruction_set_passes_the_self_check(self, isa):
+        if isa not in backends.cpu.supported_variants:
+            self.skipTest("this CPU lacks it")
+        report = self.assert_succeeds(sys.executable, "-m", "jaxlp", JAXLP_CPU_ISA=isa)
+        self.assertRegex(report, f"(?s)CPU kernels: {isa} .*passed, on the kernels")
 
     def test_unknown_instruction_set_is_refused(self):
         finished = support.run(sys.executable, "-c", "import jaxlp", JAXLP_CPU_ISA="sse9")
@@ -77,6 +80,43 @@ class VariantsTest(support.TestCase):
     )
     def test_which_cards_a_build_has_code_for(self, architectures, card, expected):
         self.assertEqual(backends.has_code_for(architectures, card), expected)
+
+
+class VersionsTest(support.TestCase):
+    def import_with_jax(self, version):
+        program = f"import jax; jax.__version__ = {version!r}; import jaxlp"
+        return support.run(sys.executable, "-c", program)
+
+    def test_older_jax_is_refused(self):
+        self.assertRegex(self.import_with_jax("0.10.1").stdout, "ImportError: .*found 0.10.1")
+
+    def test_newer_jax_warns(self):
+        series, _, patch = backends.NEWEST_TESTED_JAX.rpartition(".")
+        newer = f"{series}.{int(patch) + 1}.dev20270101"
+        finished = self.import_with_jax(newer)
+        self.assertEqual(finished.returncode, 0)
+        self.assertRegex(finished.stdout, f"RuntimeWarning: .*but not with {newer}")
+
+    def test_newest_tested_jax_is_quiet(self):
+        finished = self.import_with_jax(backends.NEWEST_TESTED_JAX)
+        self.assertEqual(finished.returncode, 0)
+        self.assertNotIn("jaxlp", finished.stdout)
+
+    def test_range_of_jax_is_the_same_everywhere(self):
+        oldest, newest = backends.OLDEST_JAX, backends.NEWEST_TESTED_JAX
+        self.assertIn(f"jax>={oldest}", PYPROJECT["project"]["dependencies"])
+        self.assertIn(f"jaxlib=={oldest}", PYPROJECT["build-system"]["requires"])
+        self.assertIn(f"{oldest} to {newest}", (support.ROOT / "docs/install.md").read_text())
+        for version in (oldest, newest):
+            self.assertIn(f"jax=={version}", (support.ROOT / ".ci/run").read_text())
+
+    def test_makefile_installs_what_pip_would(self):
+        groups = PYPROJECT["dependency-groups"]
+        (with_nvcc,) = PYPROJECT["tool"]["scikit-build"]["overrides"]
+        self.assertEqual(groups["nvcc"], with_nvcc["build"]["requires"])
+        self.assertEqual(groups["flax"], PYPROJECT["project"]["optional-dependencies"]["flax"])
+        build = {r for r in PYPROJECT["build-system"]["requires"] if "scikit-build" not in r}
+        self.assertContainsSubset(build, groups["cmake"])
 
     def test_older_jaxlib_is_refused(self):
         program = "import jax, jaxlib.version; jaxlib.version.__version__ = '0.9.0'; import jaxlp"

@@ -1,8 +1,5 @@
 # The test build: the CUDA sources on the emulator, with and without sanitizers, and the C++ tests.
 
-if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "The emulator needs CUDA's headers: install nvcc or set JAXLP_CUDA=pypi")
-endif()
 enable_language(CUDA)
 include_directories(BEFORE cc/emulator/include)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -7,12 +7,17 @@ import importlib.util
 import os
 import pathlib
 import re
+import warnings
 from types import ModuleType
 
 import jax
 import jaxlib.version
 
 REBUILD_WITH_CUDA = "JAXLP_CUDA=pypi pip install --force-reinstall --no-deps --no-cache-dir ."
+
+# jaxlp uses private parts of JAX, which any release may change.
+OLDEST_JAX = "0.10.2"
+NEWEST_TESTED_JAX = "0.12.2"
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
 
@@ -21,13 +26,25 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
+def _check_jax(version: str) -> None:
+    if _release(version) < _release(OLDEST_JAX):
+        raise ImportError(f"jaxlp needs jax {OLDEST_JAX} or later, but found {version}.")
+    if _release(version) > _release(NEWEST_TESTED_JAX):
+        warnings.warn(
+            f"jaxlp has been tested with jax {OLDEST_JAX} to {NEWEST_TESTED_JAX}, but not with "
+            f"{version}. If it fails, upgrade jaxlp or install 'jax<={NEWEST_TESTED_JAX}'.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 def _load(name: str, platform: str) -> ModuleType:
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ImportError(
             f"jaxlp was imported from {_PACKAGE}, but its kernels have not been built for this "
-            "Python. Run `pip install .` in its source folder."
+            "Python. Run `pip install .` or `make kernels` in its source folder."
         ) from error
     # XLA would otherwise fail at the first operation, with a message that does not name jaxlp.
     built = module.built_with_jaxlib
@@ -42,6 +59,7 @@ def _load(name: str, platform: str) -> ModuleType:
     return module
 
 
+_check_jax(jax.__version__)
 cpu = _load("jaxlp._cpu", "cpu")
 cuda = _load("jaxlp._cuda", "CUDA") if importlib.util.find_spec("jaxlp._cuda") else None
 

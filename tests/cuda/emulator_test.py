@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 
 from tests import support
 
-BUILD = support.ROOT / "build" / "tests"
+BUILD = support.ROOT / "build" / "cmake" / "tests"
 # The sanitizers are slow, so they get the tests that stress indexing.
 INDEXING = (
     "threshold or slices or pair_of_dtypes or empty or unaligned "
