@@ -24,7 +24,9 @@ class EachInstructionSetTest(support.TestCase):
     def run_tests_on(self, isa, *selection):
         if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
             self.skipTest("this CPU lacks it, or the suite runs on it")
-        self.assert_succeeds(sys.executable, "-m", "pytest", "-x", *selection, JAXLP_CPU_ISA=isa)
+        # With XLA's default flags, these find the programs that `make test` has compiled.
+        command = sys.executable, "-m", "pytest", "-x", *selection
+        self.assert_succeeds(*command, JAXLP_CPU_ISA=isa, XLA_FLAGS="")
 
     @parameterized.parameters(*INSTRUCTION_SETS)
     def test_kernels(self, isa):
