@@ -13,7 +13,16 @@ from jax import Array
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.split import Split
-from jaxlp._core.types import F64, Arrays, Shape, is_symbolic, out_sharding, spec_of, sum_dtype
+from jaxlp._core.types import (
+    F64,
+    Arrays,
+    Shape,
+    is_symbolic,
+    out_sharding,
+    plainly_typed,
+    spec_of,
+    sum_dtype,
+)
 from jaxlp._loss.plain import shaped
 from jaxlp._loss.types import Projection, Shaping
 
@@ -23,30 +32,39 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Logits:
-    """A model's logits, or the hidden states and the head that make them.
+    """Describes a model's logits, or the hidden states and the head that make them.
 
-    It is a pytree, so a model can return it in place of an array. It stands for
+    Every function that takes an array of logits also takes a `Logits`. It is a pytree, so a model
+    can return it in place of an array. Making one computes nothing. It stands for::
 
         z = softcap * tanh(logit_scale * (x @ head.T + bias) / softcap)
 
-    and with a head, no function but `dense` ever holds all of `z`. Products take `x`'s dtype and
-    accumulate in f32.
+    Without a cap, `z` is `logit_scale * (x @ head.T + bias)`. With a head, the functions make `z`
+    for a chunk of tokens at a time, and only `dense` holds all of it. The products take `x`'s dtype
+    and accumulate in f32. The last five attributes are static, so they cannot be traced.
 
     Attributes:
       x: `[..., V]` logits, or `[..., D]` hidden states if there is a head.
-      head: `[V, D]` or `[D, V]` floats. It may be an f32 master, which then gets an f32 gradient.
-      bias: `[V]` floats. It needs a head.
-      layout: `"vd"`, as an embedding table is, or `"dv"`, as a Flax `Dense` kernel is.
-      logit_scale: a factor on the logits.
-      softcap: a positive bound on `z`, or `None` for none. `-inf` stays a masked class.
-      num_classes: `K`, by default `V`. Later columns are padding: unread, with zero gradient.
-      chunk_size: how many tokens' f32 logits to hold at once. By default they take up to 1.5 GiB
-        on a GPU and 208 MiB on a CPU.
+      head: `[V, D]` or `[D, V]` floats. It may be in f32 beside 16-bit hidden states, and then gets
+        an f32 gradient.
+      bias: `[V]` floats, which need a head. `logit_scale` and a temperature scale them too.
+      layout: `"vd"` for a `[V, D]` head such as an embedding table, or `"dv"` for a `[D, V]` head
+        such as the kernel of a Flax `Dense` layer.
+      logit_scale: A factor on the logits.
+      softcap: A positive bound on the size of `z`, or `None` for no cap. A logit of `-inf` stays a
+        masked class.
+      num_classes: How many of the `V` columns are classes, by default all. Later columns are
+        padding, which is not read and has a zero gradient.
+      chunk_size: How many tokens' f32 logits to hold at once. By default they take up to 1.5 GiB on
+        a GPU and 208 MiB on a CPU.
 
     Example:
-      >>> logits = jaxlp.Logits(jnp.ones((1, 2)), jnp.eye(3, 2), num_classes=2)
+      >>> hidden, head = jnp.ones((1, 2)), jnp.eye(3, 2)
+      >>> logits = jaxlp.Logits(hidden, head, num_classes=2)
       >>> logits.shape, logits.dense().tolist()
       ((1, 3), [[1.0, 1.0, -inf]])
+      >>> print(f"{jaxlp.cross_entropy(logits, jnp.array([0])):.4f}")  # This is log(2).
+      0.6931
     """
 
     x: Data
@@ -79,12 +97,12 @@ class Logits:
 
     @property
     def shape(self) -> Shape:
-        """`[..., V]`, with the padding."""
+        """The shape `[..., V]` of the logits, with their padding."""
         source = Source.of(dataclasses.replace(self, num_classes=None))
         return (*source.tokens, source.classes.length)
 
     def dense(self) -> Array:
-        """`z` as an f32 array (f64 for f64 inputs), with `-inf` in the padding."""
+        """Returns all of `z` in f32, or in f64 for f64 inputs, with `-inf` in the padding."""
         return _dense(Source.of(self))
 
 
@@ -146,7 +164,7 @@ class Source:
         rows = self.rows if kept is None else jnp.where(kept[..., None], self.rows, 0)
         if self.projection is None:
             return rows.astype(self.wide)
-        head = self.arrays["head"]
+        head = plainly_typed(self.arrays["head"])
         real = self.classes.is_real(head.shape, self.projection.class_axis("head"))
         head = _rounded(jnp.where(real, head, 0).astype(self.wide), self.projection.dtype)
         logits = jnp.einsum(
@@ -158,7 +176,7 @@ class Source:
         )
         if "bias" not in self.arrays:
             return logits
-        bias = self.arrays["bias"].astype(self.wide)
+        bias = plainly_typed(self.arrays["bias"]).astype(self.wide)
         return logits + jax.lax.broadcast_to_rank(bias, logits.ndim)
 
 
@@ -201,7 +219,7 @@ def _check_head(
         )
     arrays = {"hidden": hidden, "head": head}
     if bias is not None:
-        arrays["bias"] = arguments.float_array("bias", bias)
+        arrays["bias"] = arguments.parameter("bias", bias)
         if arrays["bias"].shape != (classes,):
             raise ValueError(f"bias must have shape ({classes},); got {arrays['bias'].shape}")
 

@@ -16,12 +16,14 @@ from jaxlp._rows.types import Feature
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """One feature of a `TableSet`'s batch, when it is ragged or has weights. It is a pytree.
+    """Holds one feature of a `TableSet`'s batch, when its bags are ragged or have weights.
+
+    It is a pytree, and its arrays mean what they do in `embedding_bag`.
 
     Attributes:
-      ids: `[..., L]` integers, pooled over the last axis, or `[..., n]` with `offsets`.
-      offsets: `[..., B + 1]` integers, as in `embedding_bag`.
-      weights: factors shaped like `ids`.
+      ids: `[..., L]` integers for bags of `L` ids each, or `[..., n]` with `offsets`.
+      offsets: `[..., B + 1]` integers. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`.
+      weights: Factors shaped like `ids`, which are 1 by default.
     """
 
     ids: Any
@@ -82,8 +84,6 @@ def features_of(x: Mapping[str, Any], readings: Sequence[Reading]) -> list[Featu
 class BatchAxes:
     """Names for the axes of a batch. Leading axes of equal place and size share a name.
 
-    None is a token's name, so where a table and the batch are on one mesh axis, the table stays.
-
     Attributes:
       operands: the axes of each feature's ids, offsets and weights.
       bags: the axes of each feature's bags.
@@ -99,7 +99,7 @@ class BatchAxes:
         names: dict[tuple[int, Size], str] = {}
         for i, bags in enumerate(batch):
             places = enumerate(bags.ids.shape[:-1])
-            leading = tuple(names.setdefault(place, f"example{len(names)}") for place in places)
+            leading = tuple(names.setdefault(place, f"token{len(names)}") for place in places)
             self.operands[f"ids{i}"] = self.operands[f"weights{i}"] = (*leading, f"slots{i}")
             self.operands[f"offsets{i}"] = (*leading, f"bounds{i}")
             self.inner += (f"slots{i}", f"bounds{i}", f"bags{i}")
