@@ -5,12 +5,14 @@ emulator, or the build whose AVX-512 is emulated. JAXLP_TEST_CUDA may name a CUD
 the one that `make test-cuda` builds for every card.
 """
 
+import gc
 import importlib.util
 import os
 import sys
 
 import jax
 
+gc.set_threshold(50_000)  # Tracing makes many objects that soon die without a collection.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")

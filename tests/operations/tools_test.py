@@ -1,5 +1,6 @@
 """JAX's facilities for debugging, checking, caching and saving leave every result as it is."""
 
+import gc
 import pickle
 import tempfile
 
@@ -69,6 +70,12 @@ TOOLS = {
 
 
 class ToolsTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        # The check for leaked tracers collects garbage often. It need not visit older objects.
+        gc.freeze()
+        self.addCleanup(gc.unfreeze)
+
     def check(self, operation, api, tool):
         problem = Problem(operation, operation.draw(self))
 
