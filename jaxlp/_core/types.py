@@ -118,6 +118,8 @@ def with_spec(array: Array, spec: jax.P) -> Array:
 
 def plainly_typed(array: Array) -> Array:
     """Sums an array over its `unreduced` mesh axes, and its gradient over the `reduced` ones."""
+    if terms := jax.typeof(array).manual_axis_type.unreduced:
+        array = jax.lax.psum(array, tuple(sorted(terms, key=str)))
     return with_spec(array, jax.P(*spec_of(array)))
 
 
@@ -135,7 +137,7 @@ def placed(array: Array, sharding: jax.NamedSharding | None) -> Array:
     if mesh.explicit_axes:
         array = jax.sharding.reshard(array, sharding.update(spec=part_of(spec, mesh.explicit_axes)))
     if mesh.auto_axes:
-        auto = jax.P(*part_of(spec, mesh.auto_axes).partitions)
+        auto = part_of(spec, mesh.auto_axes)
         array = jax.lax.with_sharding_constraint(array, sharding.update(spec=auto))
     return array
 
