@@ -1,4 +1,4 @@
-"""Runs the kernels' tests on the CPU's other instruction sets, and checks what an import accepts."""
+"""Runs the kernels' tests on the CPU's other instruction sets, and checks what an import takes."""
 
 import pathlib
 import shutil
