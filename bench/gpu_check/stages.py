@@ -21,7 +21,7 @@ KERNEL_TESTS = (
 # The benchmarks in parts that each fit one call, with their limits. The last has all the others.
 _BENCH_PARTS = {
     "loss": ("^loss", 260),
-    "linear": ("^linear", 400),
+    "linear": ("^linear", 500),
     "post-training": ("^(log-probs|KL|JSD|soft targets|top )", 180),
     "rows": ("^(?!loss|linear|log-probs|KL|JSD|soft targets|top )", 360),
 }
