@@ -242,12 +242,13 @@ class H100CompileTest(support.TestCase):
         loss = {"softmax_with_gradient"} if specs[1] == P() else {"softmax", "softmax_gradient"}
         self.assertEqual(support.kernels_in(compiled.as_text()), {*loss, "gather", "sum_rows"})
         transfers = hlo.transfers(compiled)
-        self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
+        # With so few tokens, the lookup's gradient gathers its rows in place of a second sum.
+        splits_tokens = specs[0] != P()
+        kinds = {"all-reduce", "all-gather"} if splits_tokens else {"all-reduce"}
+        self.assertEqual({t.kind for t in transfers}, kinds)
         self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 3 * 512)
-        # The table's gradient crosses once for each of its two uses, and only if tokens are split.
-        self.assertLessEqual(
-            sum(t.size > 2 * TOKENS * 256 for t in transfers), 2 * (specs[0] != P())
-        )
+        large = [t.kind for t in transfers if t.size > 2 * TOKENS * 256]
+        self.assertEqual(large, ["all-reduce"] if splits_tokens else [])
 
     def test_card_without_code_warns_and_takes_jax_numpy(self):
         partitioning.warn_once.cache_clear()
