@@ -12,20 +12,27 @@ Both may take `rates`, which scale each slot's derivative in the first matrices 
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.interpreters import mlir
 
+from jaxlp._core.arguments import MAX_COUNT
 from jaxlp._core.arithmetic import added_up
 from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.composite import Composite
+from jaxlp._core.operation import Function
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature, Sum, token_axes
-from jaxlp._core.specs import NO_SPEC
-from jaxlp._core.types import Arrays, Size, Types, omit, pick, sum_dtype
+from jaxlp._core.specs import NO_SPEC, plainly_typed
+from jaxlp._core.types import Arrays, Marker, Size, Types, is_symbolic, omit, pick, sum_dtype
 from jaxlp._rows import bag_kernels, kernels
 from jaxlp._rows.few_rows import summed_into
 from jaxlp._rows.slots import as_more_slots, matrix_axes, on_shard, slot_axes, unstacked_spec
 from jaxlp._rows.types import Side, Sink, Source
+
+_TANGENT = Marker("d_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +94,11 @@ class SumRows(ShardedOperation):
     linear: bool = False
     spec: jax.P = NO_SPEC
 
+    @property
+    def pools(self) -> bool:
+        """Whether its rows are bags, and not those of a table's gradient."""
+        return self.rows is None or self.sink_side.ascending
+
     def signature(self, x: Types) -> Signature:
         per_slot = omit(x, ["source"])
         slots = next(iter(per_slot.values())).shape
@@ -96,13 +108,12 @@ class SumRows(ShardedOperation):
         sink = matrix_axes(shape, "sink_rows" if rows else None)
         summed = slot_axes(slots)[self.stack_ndim :]
         # Parts of bags cross devices in f32, and parts of a table's gradient in its own dtype.
-        pools = self.rows is None or self.sink_side.ascending
-        terms = Sum(("source_rows", *summed), sum_dtype(self.dtype) if pools else self.dtype)
+        terms = Sum(("source_rows", *summed), sum_dtype(self.dtype) if self.pools else self.dtype)
         return Signature(
             {"source": source, **dict.fromkeys(sorted(per_slot), slot_axes(slots))},
             {"sums": Result(sink, self.dtype, terms, self.spec)},
             new_sizes=rows,
-            repeatable=() if pools else summed,
+            repeatable=() if self.pools else summed,
         )
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
@@ -120,19 +131,11 @@ class SumRows(ShardedOperation):
         return {"sums": summed_into(shard, Sink(shape, shard.dtypes["sums"], *sink), sum_into)}
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
-        terms = []
-        if "source" in dx:
-            weights = _product(x.get("weights"), x.get("rates"))
-            terms.append({**x, "source": dx["source"], "weights": weights, "rates": None})
-        if "weights" in dx:
-            terms.append({**x, "weights": dx["weights"]})
-        if not terms:
-            return self(**x), {}
-        # Two terms are added before they are rounded.
-        dtype = sum_dtype(self.dtype) if len(terms) == 2 else self.dtype
-        tangent = dataclasses.replace(self, dtype=dtype, linear=True)
-        total = added_up(tangent(**operands)["sums"] for operands in terms)
-        return self(**x), {"sums": total.astype(self.dtype)}
+        tangent = dataclasses.replace(self, linear=True)
+        dx = pick(dx, ["source", "weights"])
+        if len(dx) == 2:
+            return self(**x), _TwoTerms(tangent)(**_TANGENT.joined(x, dx))
+        return self(**x), tangent(**_terms(x, dx)[0]) if dx else {}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         source_ids = known.get("source_ids")
@@ -155,6 +158,49 @@ class SumRows(ShardedOperation):
         stacks = {"source": _stack_ndim(batch, "source"), "sums": self.stack_ndim}
         x, axis = as_more_slots(batch, stacks)
         return Mapped(dataclasses.replace(self, stack_ndim=self.stack_ndim + 1)(**x), axis)
+
+
+def _terms(x: Arrays, dx: Arrays) -> list[Arrays]:
+    """The operands of the sums that make up the tangent of `SumRows`."""
+    terms = []
+    if "source" in dx:
+        weights = _product(x.get("weights"), x.get("rates"))
+        per_slot = {} if weights is None else {"weights": weights}
+        terms.append(omit(x, ["rates"]) | {"source": dx["source"], **per_slot})
+    if "weights" in dx:
+        terms.append(x | {"weights": dx["weights"]})
+    return terms
+
+
+@dataclasses.dataclass(frozen=True)
+class _TwoTerms(Composite):
+    """The tangent of `SumRows` from `d_source` and `d_weights`, which is rounded once."""
+
+    operation: SumRows
+
+    def result_types(self, types: Types) -> Types:
+        x, _ = _TANGENT.parted(types)
+        return self.operation.result_types(x)
+
+    def parts(self, x: Arrays) -> Arrays:
+        wide = dataclasses.replace(self.operation, dtype=sum_dtype(self.operation.dtype))
+        total = added_up(wide(**operands)["sums"] for operands in _terms(*_TANGENT.parted(x)))
+        return {"sums": total.astype(self.operation.dtype)}
+
+    def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
+        """Apart, each term of a table's gradient is a table in f32. Twice the slots take less."""
+        stack_ndim = x["source"].ndim - (2 if "source_ids" in x else 1)
+        if self.operation.pools or stack_ndim < self.operation.stack_ndim:
+            return self.parts
+        sizes = x["source"].size, x["weights"].size, self.result_types(x)["sums"].size
+        source, slots, sums = sizes
+        fits = not is_symbolic(*sizes) and source < sums and 2 * slots <= MAX_COUNT
+        return self._in_one_sum if fits else self.parts
+
+    def _in_one_sum(self, x: Arrays) -> Arrays:
+        first, second = _terms(*_TANGENT.parted(jax.tree.map(plainly_typed, x)))
+        axis = self.operation.stack_ndim
+        return self.operation(**{n: jnp.stack([first[n], second[n]], axis) for n in first})
 
 
 @dataclasses.dataclass(frozen=True)

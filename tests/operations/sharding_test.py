@@ -50,7 +50,8 @@ class JitTest(ShardingTestCase):
         results, transfers = self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)
         self.assert_as_on_one_device(results, loss, arrays)
         gathered = [t.size for t in transfers if t.kind == "all-gather"]
-        rows_of_ids = TOKENS * DEPTH * (3 if name == "lookup" else 1)
+        # A lookup has three rows a token, and a bag one for each term of its Hessian product.
+        rows_of_ids = TOKENS * DEPTH * {"lookup": 3, "bags": 2, "lists of bags": 2}.get(name, 1)
         self.assertLessEqual(max(gathered, default=0), max(CLASSES, rows_of_ids))
         # With `return_aux` there are five sums for each of a chunk's five tokens.
         self.assertLessEqual(max((t.size for t in transfers if t.in_loop), default=0), 5 * 5)
