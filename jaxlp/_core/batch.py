@@ -74,6 +74,7 @@ def _with_tangent_of(value: Array, wide: Array) -> Array:
 
 @_with_tangent_of.defjvp
 def _tangent_of(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    value = _with_tangent_of(*primals)
+    # As the loop's own input, it is kept once for the backward pass, and not for each example.
+    value, _ = primals
     _, d_wide = tangents
     return value, d_wide.astype(value.dtype)
