@@ -31,7 +31,7 @@ def devices():
 
 
 def compile_for_one(function, *types, **options):
-    sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+    sharding = jax.sharding.make_single_device_sharding(devices()[0])
     return (
         jax.jit(function, **options)
         .lower(*(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types))
@@ -187,7 +187,7 @@ class H100CompileTest(support.TestCase):
         def step(state, batch):
             return tables.update(state, batch, tables.lookup(state, batch), jax.random.key(0))
 
-        sharding = jax.sharding.SingleDeviceSharding(devices()[0])
+        sharding = jax.sharding.make_single_device_sharding(devices()[0])
         types = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             (jax.eval_shape(tables.init, jax.random.key(0)), batch),
