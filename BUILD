@@ -80,3 +80,11 @@ NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "--ftz=true", "-Xcompiler=-fP
     copts = COPTS + ["-Icc/emulator/include", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-Wno-unknown-pragmas"],
     deps = [":headers", "@local_tools//:cuda_headers"],
 ) for name, args in [("plan_test", []), ("planted_faults", ["barrier", "sound"])] if NVCC]
+
+cc_test(
+    name = "threads_test",
+    srcs = ["tests/cc/threads_test.cc", "cc/cpu/threads.cc"],
+    copts = COPTS,
+    linkopts = ["-pthread"],
+    deps = [":headers"],
+)

@@ -1,6 +1,7 @@
 #include "cc/cpu/threads.h"
 
 #include <atomic>
+#include <exception>
 #include <memory>
 #include <thread>
 
@@ -49,6 +50,8 @@ struct Loop {
   RangeFunction function;
   const void* closure;
   std::atomic<int64_t> taken{0}, done{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;  // The first.
 
   // Tasks shrink as the loop drains. The early, long ones keep threads off each other's huge pages,
   // and the late, short ones let them finish together.
@@ -57,7 +60,11 @@ struct Loop {
     for (int64_t begin = taken.load(); begin < count;) {
       const int64_t end = Min(count, begin + Max(min_task, (count - begin) / (2 * workers)));
       if (!taken.compare_exchange_weak(begin, end)) continue;
-      function(closure, begin, end, worker);
+      try {
+        function(closure, begin, end, worker);
+      } catch (...) {  // On a thread of the pool, it would end the process.
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
       done += end - begin;
       begin = taken.load();
     }
@@ -99,6 +106,7 @@ void ParallelFor(Pool& pool, int64_t count, int64_t item_bytes, RangeFunction fu
   }
   loop->Work(0);
   while (loop->done.load() < count) std::this_thread::yield();
+  if (loop->failure) std::rethrow_exception(loop->failure);
 }
 
 }  // namespace jaxlp::cpu

@@ -41,6 +41,7 @@ inline constexpr int kMaxWorkers = 64;
 // Calls `body(begin, end)` on ranges that cover [0, count), and returns when all are done. An item
 // costs about as much as moving `item_bytes`. The ranges depend on the number of threads, so no
 // result may depend on them. Subnormal floats are flushed to zero, as in XLA's own CPU code.
+// An exception in any call reaches the caller, after all the calls have ended.
 //
 // A body with a third argument gets a number that no other running call has. It is below both
 // kMaxWorkers and the pool's number of threads.

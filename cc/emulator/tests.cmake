@@ -26,3 +26,5 @@ endfunction()
 
 add_sanitized_program(planted_faults tests/cc/planted_faults.cc cc/emulator/simt.cc)
 add_sanitized_program(plan_test tests/cc/plan_test.cc cc/emulator/simt.cc)
+add_sanitized_program(threads_test tests/cc/threads_test.cc cc/cpu/threads.cc)
+target_link_libraries(threads_test PRIVATE Threads::Threads)

@@ -84,6 +84,9 @@ class EmulatorTest(support.TestCase):
     def test_launch_plans(self):
         self.assert_succeeds(BUILD / "plan_test")
 
+    def test_exception_on_a_cpu_thread(self):
+        self.assert_succeeds(BUILD / "threads_test")
+
 
 if __name__ == "__main__":
     absltest.main()
