@@ -35,13 +35,17 @@ const rows::Entry* SortEntries(Pool& pool, rows::SortSpace space, int64_t count,
   for_each_tile([&](int32_t*, int32_t begin, int32_t end) {
     const EntryAt local = entry_at;  // The stores cannot alias a copy, so it stays in registers.
     bool ascending = true;
-    for (int32_t i = begin, last = begin > 0 ? local(begin - 1).row : 0; i < end; ++i) {
+    for (int32_t i = begin, last = 0; i < end; ++i) {
       const Entry entry = from[i] = local(i);
       ascending &= last <= entry.row;
       last = entry.row;
     }
     if (!ascending) sorted = false;
   });
+  // Only now, since `entry_at` may read the entries that another tile writes.
+  for (int64_t border = length; border < count; border += length) {
+    if (from[border - 1].row > from[border].row) sorted = false;
+  }
 
   for (int pass = 0; !sorted && pass < SortPasses(rows); ++pass) {
     for_each_tile([&](int32_t* counts, int32_t begin, int32_t end) {
