@@ -30,6 +30,8 @@ void Run(Pool& pool, const loss::DivergenceTangentArgs& args);
 template <Isa>
 void Run(Pool& pool, const loss::DivergenceGradientArgs& args);
 template <Isa>
+void Run(Pool& pool, const loss::DivergenceWithGradientArgs& args);
+template <Isa>
 void Run(Pool& pool, const rows::GatherArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::SumArgs& args);

@@ -31,17 +31,19 @@ inline loss::Pair DecodePair(Operands& call, const xla::Dictionary& attributes) 
           beta};
 }
 
-inline loss::DivergenceArgs DecodeDivergence(Operands& call, const xla::Dictionary& attributes) {
+// Without the scratch, which is the last result.
+inline loss::DivergenceArgs DecodePairSums(Operands& call, const xla::Dictionary& attributes) {
   const loss::Pair pair = DecodePair(call, attributes);
   const auto per_row = [&](const char* name) {
     return call.Output(name).Vector<float>(pair.student.rows.count);
   };
-  return {pair,
-          per_row("divergence"),
-          per_row("pull"),
-          per_row("other_pull"),
-          per_row("excess"),
-          DecodeRowScratch(call)};
+  return {pair, per_row("divergence"), per_row("pull"), per_row("other_pull"), per_row("excess")};
+}
+
+inline loss::DivergenceArgs DecodeDivergence(Operands& call, const xla::Dictionary& attributes) {
+  loss::DivergenceArgs args = DecodePairSums(call, attributes);
+  args.scratch = DecodeRowScratch(call);
+  return args;
 }
 
 inline loss::DivergenceTangentArgs DecodeDivergenceTangent(Operands& call,
@@ -57,20 +59,32 @@ inline loss::DivergenceTangentArgs DecodeDivergenceTangent(Operands& call,
           DecodeRowScratch(call)};
 }
 
+// What follows the pulls, without the scratch.
+inline loss::DivergenceGradientArgs DecodePairGradient(const loss::Pair& pair, const float* pull,
+                                                       const float* other_pull, Operands& call,
+                                                       const xla::Dictionary& attributes) {
+  const bool of_other = Attribute<bool>(attributes, "of_other");
+  const loss::Rows& rows = of_other ? pair.teacher.rows : pair.student.rows;
+  const float* cotangent = call.Input("cotangent").Vector<float>(rows.count);
+  return {pair, pull, other_pull, cotangent, of_other, DecodeGradientOf(rows, call)};
+}
+
 inline loss::DivergenceGradientArgs DecodeDivergenceGradient(Operands& call,
                                                              const xla::Dictionary& attributes) {
   const loss::Pair pair = DecodePair(call, attributes);
-  const bool of_other = Attribute<bool>(attributes, "of_other");
-  const loss::Rows& rows = of_other ? pair.teacher.rows : pair.student.rows;
-  const auto per_row = [&](const char* name) { return call.Input(name).Vector<float>(rows.count); };
-  const loss::DivergenceGradientArgs args = {pair,
-                                             per_row("pull"),
-                                             per_row("other_pull"),
-                                             per_row("cotangent"),
-                                             of_other,
-                                             DecodeGradientOf(rows, call)};
+  const float* pull = call.Input("pull").Vector<float>(pair.student.rows.count);
+  const float* other_pull = call.Input("other_pull").Vector<float>(pair.student.rows.count);
+  const auto args = DecodePairGradient(pair, pull, other_pull, call, attributes);
   DecodeRowScratch(call);
   return args;
+}
+
+inline loss::DivergenceWithGradientArgs DecodeDivergenceWithGradient(
+    Operands& call, const xla::Dictionary& attributes) {
+  loss::DivergenceArgs sums = DecodePairSums(call, attributes);
+  const auto gradient = DecodePairGradient(sums.pair, sums.pull, sums.other_pull, call, attributes);
+  sums.scratch = DecodeRowScratch(call);
+  return {sums, gradient};
 }
 
 }  // namespace jaxlp::ffi

@@ -119,11 +119,12 @@ inline loss::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& 
   return args;
 }
 
-inline loss::WithGradientArgs DecodeWithGradient(Operands& call,
-                                                 const xla::Dictionary& attributes) {
+template <bool kSoftTargets>
+loss::WithGradientArgs DecodeWithGradient(Operands& call, const xla::Dictionary& attributes) {
   loss::WithGradientArgs args = {DecodePrimal(call, attributes)};
   const loss::Rows& rows = args.primal.softmax.rows;
-  Require(!args.primal.softmax.targets, "targets", "be absent");
+  Require(!args.primal.softmax.targets || kSoftTargets, "targets", "be absent");
+  Require(!args.primal.softmax.targets || args.primal.argmax, "argmax", "come with targets");
   const auto factor = [&](const char* name) { return DecodePerRow(call.Input(name), rows.count); };
   args.factors = {factor("per_nll"), factor("per_lse"), factor("per_lse_squared"),
                   factor("per_logit")};

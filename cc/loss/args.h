@@ -105,8 +105,9 @@ struct Factors {
   Factor nll, lse, lse_squared, logit;
 };
 
-// The sums and the gradient of a loss, from one read of the logits. There are no targets. The
-// gradient may take the logits' place in memory.
+// The sums and the gradient of a loss, from one read of the logits. The gradient may take the
+// logits' place in memory. Only the CPU takes soft targets: the terms of `nll` and `lse_squared`
+// are then summed over all labels, with the weights c * q.
 struct WithGradientArgs {
   SumsArgs primal;
   Factors<PerRow> factors;

@@ -1,6 +1,4 @@
 // The softmax kernels on the CPU. Each reads a row from memory once.
-#include <memory>
-
 #include "cc/cpu/kernels.h"
 #include "cc/loss/cpu_gradient.h"
 #include "cc/loss/cpu_segments.h"
@@ -56,37 +54,42 @@ class WithGradient {
       : args_(args),
         softmax_(args.primal.softmax),
         rows_(softmax_.rows),
-        pulled_(loss::kPlainSums | (rows_.smoothing ? loss::kSmoothingSums : 0)),
-        writer_(softmax_, pulled_, args.gradient) {}
+        pulled_(softmax_.Wanted() & ~loss::Only(loss::kMoment)),
+        writer_(softmax_, softmax_.targets ? args.primal.argmax : rows_.labels, pulled_,
+                args.gradient) {}
 
   void Run(Pool& pool) const {
     if (RowGroup::Fits(rows_)) return RunShortRows(pool);
-    if (rows_.count < kFewRows && rows_.Classes() > kShortestSegment) return RunFewRows(pool);
+    if (AreFewAndLong(rows_)) return RunFewRows(pool);
     RunWholeRows(pool);
   }
 
  private:
-  // Too few to occupy every core, if each takes whole rows.
-  static constexpr int kFewRows = kMaxWorkers;
-  // The exponentials of a longer row would not stay in cache.
-  static constexpr int kLongestKept = 1 << 18;
-
   Cotangents Finish(int32_t row, const Partial<false>& total) const {
     const float label_logit = loss::LabelLogit<Scalar>(rows_, row);
     loss::WriteRow(args_.primal, row, total, label_logit);
-    return loss::CotangentsOf<Scalar, loss::kAllSums>(args_, row, total, label_logit);
+    if (!softmax_.targets)
+      return loss::CotangentsOf<Scalar, loss::kAllSums>(args_, row, total, label_logit);
+    return loss::CotangentsOfTargets(loss::FactorsAt(args_.factors, row), rows_.RowScale(row),
+                                     total.max, total.top.mass, total.sums);
   }
 
   void RunShortRows(Pool& pool) const {
     ForEachGroup(pool, rows_, [&](int32_t first) {
       const RowGroup group(rows_, first);
-      const AroundLabel sums = SumShortRows<false>(group, args_.primal, nullptr);
+      const ShortRowSums found = SumShortRows<false>(group, args_.primal, nullptr);
+      const Vec s = group.RowScale();
       const loss::Factors<Vec> factors = {
           group.Read(args_.factors.nll), group.Read(args_.factors.lse),
           group.Read(args_.factors.lse_squared), group.Read(args_.factors.logit)};
+      if (softmax_.targets) {
+        const auto cotangents =
+            loss::CotangentsOfTargets(factors, s, found.top, found.pivot_target, found.sums);
+        return PullShortRows(group, softmax_, found.argmax, pulled_, cotangents, args_.gradient);
+      }
       const auto cotangents = loss::CotangentsOf<M, loss::kAllSums>(
-          factors, sums.max, group.RowScale(), sums.rest, sums.label_logit);
-      PullShortRows(group, softmax_, pulled_, cotangents, args_.gradient);
+          factors, found.shift, s, found.rest_around_label, found.label_logit);
+      PullShortRows(group, softmax_, group.Labels(), pulled_, cotangents, args_.gradient);
     });
   }
 
@@ -101,31 +104,23 @@ class WithGradient {
   void RunWholeRows(Pool& pool) const {
     const int32_t classes = rows_.Classes();
     const bool needs_only_exponentials =
-        !rows_.smoothing || (!rows_.class_weights && !rows_.IsShaped());
-    const bool keeps =
-        needs_only_exponentials && !ReadsMass(softmax_.Wanted()) && classes <= kLongestKept;
-    // Each worker's exponentials, its shifts, and a gap between it and the next worker.
+        pulled_ == loss::kPlainSums || (!rows_.class_weights && !rows_.IsShaped());
+    const bool keeps = needs_only_exponentials && classes <= kLongestKept;
+    // A row's exponentials, and then its shifts.
     const int64_t padded = RoundUp(classes, kLanes);
-    const int64_t vectors =
-        keeps ? CeilDiv(padded + CeilDiv(classes, kBlock) + kCacheLine, kLanes) : 0;
-    LimitedPool workers(pool, Min(rows_.count, kMaxWorkers));
-    const std::unique_ptr<Vec[]> memory(new Vec[workers.Threads() * vectors]);
-
+    const int64_t vectors = keeps ? CeilDiv(padded + CeilDiv(classes, kBlock), kLanes) : 0;
     const Segments segments(rows_, classes);
-    const int64_t cost = 2 * segments.count * segments.cost;
-    ParallelFor(workers, rows_.count, cost, [&](int64_t begin, int64_t end, int worker) {
-      float* own = reinterpret_cast<float*>(memory.get() + worker * vectors);
+    ForEachWholeRow(pool, rows_, vectors, [&](int32_t row, float* own) {
       const Scanner<false> scanner = {softmax_, nullptr, keeps ? Kept{own, own + padded} : Kept{}};
-      for (int32_t row = begin; row < end; ++row) {
-        Partial<false> total;
-        ScanRow(scanner, rows_, segments, row, total);
-        const Cotangents cotangents = Finish(row, total);
-        // With smoothing, a finite gap shows that no class is masked.
-        if (keeps && total.sums[loss::kGap] < kInfinity) {
-          writer_.FromKept(cotangents, row, scanner.kept);
-        } else {
-          writer_.FromLogits(cotangents, {row, 0, rows_.width});
-        }
+      Partial<false> total;
+      ScanRow(scanner, rows_, segments, row, total);
+      const Cotangents cotangents = Finish(row, total);
+      // Finite gaps show that neither the smoothing nor a target gives a masked class any weight.
+      const float gaps = total.sums[loss::kGap] + total.sums[loss::kTargetGap];
+      if (keeps && -kInfinity < gaps && gaps < kInfinity) {
+        writer_.FromKept(cotangents, row, scanner.kept);
+      } else {
+        writer_.FromLogits(cotangents, {row, 0, rows_.width});
       }
     });
   }
@@ -168,10 +163,10 @@ void PullLogits(Pool& pool, const loss::GradientArgs& args) {
       const auto read = [&](const float* array) JAXLP_INLINE_LAMBDA { return group.Read(array); };
       const auto cotangents =
           loss::Cotangents<M>::Read(args.cotangents, read(args.max), group.RowScale(), read);
-      PullShortRows(group, args.softmax, pulled, cotangents, args.gradient);
+      PullShortRows(group, args.softmax, group.Labels(), pulled, cotangents, args.gradient);
     });
   }
-  const GradientWriter writer(args.softmax, pulled, args.gradient);
+  const GradientWriter writer(args.softmax, rows.labels, pulled, args.gradient);
   ForEachSegment(pool, rows, [&](Span span) {
     writer.FromLogits(Cotangents::Read(args.cotangents, rows, args.max, span.row), span);
   });

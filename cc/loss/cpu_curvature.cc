@@ -54,7 +54,8 @@ void Run(Pool& pool, const loss::CurvatureArgs& args) {
       column.dx = ElementAt(rows.dtype, args.tangent, rows.Offset(span.row) + index);
       return cotangents.Curvature(softmax.Wanted(), shape, column, is_pivot, moved);
     };
-    WriteSpan(rows, span, result.dtype, span.In(result, rows), write_vectors, of_class);
+    WriteSpan(rows, span, rows.labels[span.row], result.dtype, span.In(result, rows), write_vectors,
+              of_class);
   });
 }
 

@@ -1,129 +1,9 @@
-// The divergence kernels on the CPU. They work on blocks of floats, whatever the types.
+// The divergence kernels on the CPU.
 #include "cc/cpu/kernels.h"
-#include "cc/loss/cpu_row_group.h"
-#include "cc/loss/divergence.h"
+#include "cc/loss/cpu_pair.h"
 
 namespace jaxlp::cpu {
 namespace {
-
-using Compared = loss::Compared<Vec>;
-
-// Which side's slopes a kernel needs.
-struct Wanted {
-  bool student, teacher;
-};
-
-// Some of one side's logits.
-struct SideBlock {
-  Floats u, slopes;
-  bool has_slopes;
-  Prefetcher ahead;
-
-  SideBlock(const Rows& rows, Span block, bool needs_slopes)
-      : has_slopes(needs_slopes && rows.IsShaped()), ahead(Stream::OfLogits(rows, block)) {
-    Shape(rows, Stream::OfLogits(rows, block), block.length, u, has_slopes ? &slopes : nullptr);
-  }
-
-  SideBlock(const RowGroup& group, const SideBlock& flat)
-      : has_slopes(flat.has_slopes), ahead(flat.ahead) {
-    group.ToColumns(flat.u, u);
-    if (has_slopes) group.ToColumns(flat.slopes, slopes);
-  }
-
-  JAXLP_INLINE loss::Logit<Vec> At(int64_t i) const {
-    const loss::Logit<Vec> logit = {Load(u.at + i)};
-    return {logit.u, has_slopes ? Load(slopes.at + i) : logit.UnlessMasked(M::Splat(1))};
-  }
-};
-
-// Calls `body(begin, end)` for stretches of a block that each lane can sum in one chain.
-template <typename Body>
-JAXLP_INLINE void ForEachStretch(int64_t length, Body body) {
-  constexpr int64_t kStretch = kLongestChain * kLanes;
-  for (int64_t begin = 0; begin < length; begin += kStretch)
-    body(begin, Min(begin + kStretch, length));
-}
-
-// Both sides of a block of one row, or of a group of short rows. Results are lane by lane.
-class PairBlock {
- public:
-  PairBlock(const loss::Pair& pair, Span block, Wanted wanted)
-      : beta_(pair.beta),
-        length_(block.length),
-        normalizers_(loss::Comparison<M, false>::NormalizersOf(pair, block.row)),
-        student_(pair.student.rows, block, wanted.student),
-        teacher_(pair.teacher.rows, block, wanted.teacher) {}
-
-  PairBlock(const loss::Pair& pair, const RowGroup& group, const RowGroup& other, Wanted wanted)
-      : beta_(pair.beta),
-        length_(group.Classes() * kLanes),
-        normalizers_{group.RowScale(), group.Read(pair.student.max), group.Read(pair.student.total),
-                     group.Read(pair.teacher.max), group.Read(pair.teacher.total)},
-        student_(group, {pair.student.rows, group.Flat(), wanted.student}),
-        teacher_(other, {pair.teacher.rows, other.Flat(), wanted.teacher}) {}
-
-  loss::DivergenceSums<Vec> Sums() const {
-    loss::DivergenceSums<Vec> total;
-    WithComparison([&](const auto compare) JAXLP_INLINE_LAMBDA {
-      ForEachStretch(length_, [&](int64_t begin, int64_t end) JAXLP_INLINE_LAMBDA {
-        loss::DivergenceSums<Vec> sums;
-        for (int64_t i = begin; i < end; i += kLanes) sums.Merge(At(compare, i).terms);
-        total.Merge(sums);
-      });
-    });
-    return total;
-  }
-
-  // `factor` times the divergence's gradient in one side's stored logits.
-  void Gradient(bool of_other, Vec pull, Vec factor, Floats& gradient) const {
-    factor *= normalizers_.s;
-    WithComparison([&](const auto compare) JAXLP_INLINE_LAMBDA {
-      const auto write = [&](const SideBlock& side, auto slope_of) JAXLP_INLINE_LAMBDA {
-        for (int64_t i = 0; i < length_; i += kLanes)
-          Store(gradient.at + i, slope_of(At(compare, i)) * (side.At(i).slope * factor));
-      };
-      if (of_other) return write(teacher_, [&](const Compared& at) { return at.OtherSlope(pull); });
-      write(student_, [&](const Compared& at) { return at.Slope(pull); });
-    });
-  }
-
-  // The divergence's slope along one side's tangent `dx`.
-  Vec Slope(bool of_other, Vec pull, const Floats& dx, Prefetcher ahead) const {
-    Floats gradient;
-    Gradient(of_other, pull, M::Splat(1), gradient);
-    const SideBlock& side = of_other ? teacher_ : student_;
-    Vec total = {};
-    ForEachStretch(length_, [&](int64_t begin, int64_t end) {
-      Vec sum = {};
-      for (int64_t i = begin; i < end; i += kLanes) {
-        ahead.After(i);
-        sum += side.At(i).UnlessMasked(Load(gradient.at + i) * Load(dx.at + i));
-      }
-      total += sum;
-    });
-    return total;
-  }
-
- private:
-  template <typename Visitor>
-  JAXLP_INLINE void WithComparison(Visitor visit) const {
-    if (beta_ > 0) return visit(loss::Comparison<M, true>(beta_, normalizers_));
-    visit(loss::Comparison<M, false>(beta_, normalizers_));
-  }
-
-  // What fills the last vector is masked on both sides, so its terms are 0.
-  template <typename Comparison>
-  JAXLP_INLINE Compared At(const Comparison& compare, int64_t i) const {
-    student_.ahead.After(i);
-    teacher_.ahead.After(i);
-    return compare(Load(student_.u.at + i), Load(teacher_.u.at + i));
-  }
-
-  const float beta_;
-  const int64_t length_;
-  const loss::Normalizers<Vec> normalizers_;
-  const SideBlock student_, teacher_;
-};
 
 // If both sides have short rows, calls `visit(student's group, teacher's group)` and returns true.
 template <typename Visitor>
@@ -142,13 +22,56 @@ struct ValueScanner {
   const loss::Pair& pair;
 
   void Add(Partial& partial, Span block) const {
-    const loss::DivergenceSums<Vec> sums = PairBlock(pair, block, {}).Sums();
-    partial.Merge({SumOfLanes(sums.divergence), SumOfLanes(sums.pull), SumOfLanes(sums.other_pull),
-                   SumOfLanes(sums.excess)});
+    partial.Merge(Folded(PairBlock(pair, block, {}).Sums()));
   }
 
   void Merge(Partial& partial, int32_t, const Partial& other) const { partial.Merge(other); }
+
+  static Partial Folded(const loss::DivergenceSums<Vec>& sums) {
+    return {SumOfLanes(sums.divergence), SumOfLanes(sums.pull), SumOfLanes(sums.other_pull),
+            SumOfLanes(sums.excess)};
+  }
 };
+
+// Also keeps the slopes of one row, which become its gradient once its pull is known.
+struct KeepingScanner : ValueScanner {
+  const loss::DivergenceGradientArgs& args;
+  KeptSlopes kept;
+
+  void Add(Partial& partial, Span block) const {
+    const PairBlock both(pair, block, Wanted::Only(args.of_other));
+    const Vec cotangent = M::Splat(args.cotangent[block.row]);
+    partial.Merge(Folded(both.SumsAndSlopes(args.of_other, cotangent, kept.From(block.begin))));
+  }
+};
+
+// Calls `write(live block, its gradient)` for a span's classes, and writes zeros for the rest.
+template <typename Write>
+void WriteGradient(const loss::DivergenceGradientArgs& args, Span span, Write write) {
+  const Rows& rows = args.Moving().rows;
+  ForEachBlock(span, [&](Span block) {
+    const Span live = block.Live(rows);
+    void* out = block.In(args.gradient, rows);
+    ZeroFrom(live.length, block.length, args.gradient.dtype, out);
+    if (live.length > 0) write(live, out);
+  });
+}
+
+void WriteRowWithGradient(const loss::DivergenceWithGradientArgs& args, int32_t row,
+                          KeptSlopes kept) {
+  const Rows& rows = args.gradient.Moving().rows;
+  const KeepingScanner scanner = {{args.sums.pair}, args.gradient, kept};
+  ValueScanner::Partial total;
+  ScanRow(scanner, rows, Segments(rows, rows.Classes()), row, total);
+  total.Write(args.sums, row);
+
+  const Vec pull = M::Splat(args.gradient.MovingPull()[row]);
+  WriteGradient(args.gradient, {row, 0, rows.width}, [&](Span block, void* out) {
+    const KeptSlopes slopes = kept.From(block.begin);
+    WriteBlock(args.gradient.gradient.dtype, out, block.length,
+               [=](int64_t i) JAXLP_INLINE_LAMBDA { return slopes.At(i).With(pull); });
+  });
+}
 
 // One side's operands of the tangent kernel.
 struct Moving {
@@ -230,9 +153,9 @@ void Run(Pool& pool, const loss::DivergenceTangentArgs& args) {
 
 template <Isa>
 void Run(Pool& pool, const loss::DivergenceGradientArgs& args) {
-  const Rows& rows = args.of_other ? args.pair.teacher.rows : args.pair.student.rows;
-  const float* pull = args.of_other ? args.other_pull : args.pull;
-  const Wanted wanted = {!args.of_other, args.of_other};
+  const Rows& rows = args.Moving().rows;
+  const float* pull = args.MovingPull();
+  const Wanted wanted = Wanted::Only(args.of_other);
   AdviseHugePages(rows, args.gradient);
 
   const auto write_group = [&](const RowGroup& group, const RowGroup& other) {
@@ -243,22 +166,34 @@ void Run(Pool& pool, const loss::DivergenceGradientArgs& args) {
   };
   if (RunInGroups(pool, args.pair, write_group)) return;
 
-  const auto write_block = [&](Span block) {
-    const Span live = block.Live(rows);
-    void* out = block.In(args.gradient, rows);
-    ZeroFrom(live.length, block.length, args.gradient.dtype, out);
-    if (live.length == 0) return;
+  const auto write_block = [&](Span block, void* out) {
     Floats gradient;
-    PairBlock(args.pair, live, wanted)
+    PairBlock(args.pair, block, wanted)
         .Gradient(args.of_other, M::Splat(pull[block.row]), M::Splat(args.cotangent[block.row]),
                   gradient);
-    Narrow(gradient, live.length, args.gradient.dtype, out);
+    Narrow(gradient, block.length, args.gradient.dtype, out);
   };
-  ForEachSegment(pool, rows, [&](Span span) { ForEachBlock(span, write_block); });
+  ForEachSegment(pool, rows, [&](Span span) { WriteGradient(args, span, write_block); });
+}
+
+template <Isa>
+void Run(Pool& pool, const loss::DivergenceWithGradientArgs& args) {
+  const Rows& rows = args.gradient.Moving().rows;
+  const int32_t classes = rows.Classes();
+  if (RowGroup::Fits(rows) || AreFewAndLong(rows) || classes > kLongestKept) {
+    Run<kIsa>(pool, args.sums);
+    return Run<kIsa>(pool, args.gradient);
+  }
+  AdviseHugePages(rows, args.gradient.gradient);
+  const int64_t vectors = CeilDiv(classes, kLanes);
+  ForEachWholeRow(pool, rows, 2 * vectors, [&](int32_t row, float* memory) {
+    WriteRowWithGradient(args, row, {memory, memory + vectors * kLanes});
+  });
 }
 
 template void Run<kIsa>(Pool&, const loss::DivergenceArgs&);
 template void Run<kIsa>(Pool&, const loss::DivergenceTangentArgs&);
 template void Run<kIsa>(Pool&, const loss::DivergenceGradientArgs&);
+template void Run<kIsa>(Pool&, const loss::DivergenceWithGradientArgs&);
 
 }  // namespace jaxlp::cpu

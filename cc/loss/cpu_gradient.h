@@ -75,10 +75,9 @@ struct PullLoop {
 // pivot, and `of_class(column, is_pivot)` gives one element. The result may take the place of what
 // they read.
 template <typename WriteVectors, typename OfClass>
-JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, DType dtype, void* out,
+JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, int32_t pivot, DType dtype, void* out,
                             WriteVectors write_vectors, OfClass of_class) {
   const Span live = span.Live(rows);
-  const int32_t pivot = rows.labels[span.row];
   if (live.length < kShortestWrite) {
     for (int i = 0; i < live.length; ++i)
       StoreOne(dtype, out, i, of_class(span.begin + i, span.begin + i == pivot));
@@ -106,8 +105,13 @@ struct Kept {
 // Writes spans of the logits' gradient, but for the terms of picks.
 class GradientWriter {
  public:
-  GradientWriter(const loss::Softmax& softmax, SumSet pulled, loss::Gradient gradient)
-      : softmax_(softmax), rows_(softmax.rows), pulled_(pulled), gradient_(gradient) {
+  GradientWriter(const loss::Softmax& softmax, const int32_t* pivots, SumSet pulled,
+                 loss::Gradient gradient)
+      : softmax_(softmax),
+        rows_(softmax.rows),
+        pivots_(pivots),
+        pulled_(pulled),
+        gradient_(gradient) {
     loss::WithTypesAndShaper<M>(rows_, gradient.dtype, [&](auto type, auto out, auto shape) {
       loop_ = PullLoop::For<decltype(type), decltype(out), decltype(shape)>(pulled);
     });
@@ -130,20 +134,31 @@ class GradientWriter {
       Write(cotangents, span.First(step), write_vectors);
   }
 
-  // A whole row, from what `AddBlock` kept. With smoothing, every weight and slope must be 1.
+  // A whole row, from what `AddBlock` kept. With smoothing or targets, every weight and slope must
+  // be 1.
   void FromKept(const Cotangents& cotangents, int32_t row, Kept kept) const {
-    const float constant =
-        cotangents.sums.Pull(pulled_ & ~loss::kPlainSums, {cotangents.s, 0, 0, 1, 0});
-    const Vec offset = M::Splat(constant);
+    const loss::Element<Scalar> unit = {cotangents.s, /*below=*/0, /*e=*/0, /*weight=*/1,
+                                        /*mass=*/1};
+    const Vec offset = M::Splat(cotangents.sums.Pull(pulled_ & loss::kSmoothingSums, unit));
+    const Vec per_target = M::Splat(cotangents.sums.Pull(loss::kTargetSums, unit));
     Write(cotangents, {row, 0, rows_.width}, [&](Span live) {
       ForEachBlock(live, [&](Span block) {
         const auto top = loss::Element<Scalar>::Of(kept.shifts[block.begin / kBlock],
                                                    cotangents.max, cotangents.s);
         const Vec factor = M::Splat(cotangents.sums.Pull(loss::kPlainSums, top));
         const float* exponentials = kept.exponentials + block.begin;
-        WriteBlock(gradient_.dtype, block.In(gradient_, rows_), block.length,
-                   [=](int64_t i) JAXLP_INLINE_LAMBDA {
-                     return M::Fma(factor, Load(exponentials + i), offset);
+        const auto without_targets = [=](int64_t i) JAXLP_INLINE_LAMBDA {
+          return M::Fma(factor, Load(exponentials + i), offset);
+        };
+        void* out = block.In(gradient_, rows_);
+        if (!HasTargets(pulled_))
+          return WriteBlock(gradient_.dtype, out, block.length, without_targets);
+        Floats targets;
+        Widen(Stream::Of(softmax_.targets_dtype, softmax_.targets, rows_, block), block.length,
+              targets);
+        WriteBlock(gradient_.dtype, out, block.length,
+                   [&, per_target](int64_t i) JAXLP_INLINE_LAMBDA {
+                     return M::Fma(per_target, Load(targets.at + i), without_targets(i));
                    });
       });
     });
@@ -157,11 +172,13 @@ class GradientWriter {
       return GradientOfClass(rows_, pulled_, cotangents, loss::ColumnAt(softmax_, span.row, column),
                              is_pivot);
     };
-    WriteSpan(rows_, span, gradient_.dtype, span.In(gradient_, rows_), write_vectors, of_class);
+    WriteSpan(rows_, span, pivots_[span.row], gradient_.dtype, span.In(gradient_, rows_),
+              write_vectors, of_class);
   }
 
   const loss::Softmax& softmax_;
   const Rows& rows_;
+  const int32_t* pivots_;
   SumSet pulled_;
   loss::Gradient gradient_;
   PullLoop loop_;
@@ -195,7 +212,8 @@ class GradientWriter {
     return cotangents.OfTarget(loss::kAllSums, loss::Shaper<Scalar>(rows),
                                loss::ColumnAt(softmax, span.row, column), is_pivot);
   };
-  WriteSpan(rows, span, args.gradient.dtype, span.In(args.gradient, rows), write_vectors, of_class);
+  WriteSpan(rows, span, rows.labels[span.row], args.gradient.dtype, span.In(args.gradient, rows),
+            write_vectors, of_class);
 }
 
 }  // namespace

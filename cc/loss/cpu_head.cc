@@ -191,7 +191,7 @@ class Backward {
       return GradientOfClass(rows, pulled, cotangents,
                              {logits[index], weights ? weights[index] : 1}, is_pivot);
     };
-    WriteSpan(rows, span, DType::kBF16, gradient, write_vectors, of_class);
+    WriteSpan(rows, span, rows.labels[span.row], DType::kBF16, gradient, write_vectors, of_class);
   }
 
   template <typename Shape>

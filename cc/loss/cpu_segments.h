@@ -1,6 +1,8 @@
 // How the CPU's threads share rows.
 #pragma once
 
+#include <memory>
+
 #include "cc/base/long_sum.h"
 #include "cc/cpu/threads.h"
 #include "cc/loss/cpu_blocks.h"
@@ -43,6 +45,29 @@ void ForEachSegment(Pool& pool, const Rows& rows, Visitor visit) {
       visit(segments.At(row, segment));
       if (++segment == segments.count) segment = 0, ++row;
     }
+  });
+}
+
+// Fewer long rows than this would leave cores idle, if each took whole rows.
+constexpr int kFewRows = kMaxWorkers;
+// What a kernel keeps of a longer row would not stay in cache.
+constexpr int kLongestKept = 1 << 18;
+
+JAXLP_INLINE bool AreFewAndLong(const Rows& rows) {
+  return rows.count < kFewRows && rows.Classes() > kShortestSegment;
+}
+
+// Calls `visit(row, memory)` for each row, where `memory` has room for that many vectors of floats.
+template <typename Visitor>
+void ForEachWholeRow(Pool& pool, const Rows& rows, int64_t vectors, Visitor visit) {
+  LimitedPool workers(pool, Min(rows.count, kMaxWorkers));
+  const int64_t stride = vectors + kCacheLine / kLanes;  // With a gap between the workers.
+  const std::unique_ptr<Vec[]> memory(new Vec[workers.Threads() * stride]);
+  const Segments segments(rows, rows.Classes());
+  const int64_t cost = 2 * segments.count * segments.cost;
+  ParallelFor(workers, rows.count, cost, [&](int64_t begin, int64_t end, int worker) {
+    float* own = reinterpret_cast<float*>(memory.get() + worker * stride);
+    for (int32_t row = begin; row < end; ++row) visit(row, own);
   });
 }
 

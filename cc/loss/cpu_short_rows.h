@@ -9,8 +9,12 @@ namespace jaxlp::cpu {
 namespace {
 
 // What the gradient of a loss needs to know of each row.
-struct AroundLabel {
-  Vec max, rest, label_logit;
+struct ShortRowSums {
+  loss::Sums<M> sums;
+  Vec top, shift;  // The largest u, and the finite value that the sums are measured from.
+  Ints argmax;
+  Vec pivot_target;
+  Vec rest_around_label, label_logit;
 };
 
 JAXLP_INLINE void WriteSums(const RowGroup& group, const loss::SumArrays<float>& arrays,
@@ -24,8 +28,8 @@ JAXLP_INLINE void WriteSums(const RowGroup& group, const loss::SumArrays<float>&
 
 // Writes all results but `picked`.
 template <bool kTangent>
-AroundLabel SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
-                         const loss::TangentArgs* tangents) {
+ShortRowSums SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
+                          const loss::TangentArgs* tangents) {
   const loss::Softmax& softmax = args.softmax;
   const Sources sources = Sources::Of(softmax, tangents, group.Flat());
   SumsBlock<kTangent> flat, block;
@@ -80,13 +84,13 @@ AroundLabel SumShortRows(const RowGroup& group, const loss::SumsArgs& args,
     WriteSums(group, tangents->tangents, d_sums, logit.UnlessMasked(at_pivot(true, block.du)),
               at_pivot(ReadsMass(block.set), block.d_mass));
   }
-  const Vec rest = sums[loss::kRest];
-  return {shift, around_top ? loss::RestAroundLabel<M>(rest, top, label_logit, s) : rest,
-          label_logit};
+  Vec rest = sums[loss::kRest];
+  if (around_top) rest = loss::RestAroundLabel<M>(rest, top, label_logit, s);
+  return {sums, top, shift, argmax, mass, rest, label_logit};
 }
 
 // The gradient of the logits, but for the terms of picks.
-void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet pulled,
+void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, Ints pivots, SumSet pulled,
                    const loss::Cotangents<M>& given, loss::Gradient gradient) {
   const Rows& rows = softmax.rows;
   Floats columns, weights_columns, targets;
@@ -97,9 +101,8 @@ void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet p
   group.ReadColumns(rows.dtype, rows.logits, columns);
   const float* weights =
       (pulled & ~loss::kTopSums) != 0 ? group.ReadWeights(weights_columns) : nullptr;
-  const loss::Column<Vec> pivot = {
-      group.Gather(columns.at, group.Labels(), 0),
-      weights ? group.Gather(weights, group.Labels(), 0) : M::Splat(1)};
+  const loss::Column<Vec> pivot = {group.Gather(columns.at, pivots, 0),
+                                   weights ? group.Gather(weights, pivots, 0) : M::Splat(1)};
   Vec at_pivot;
   PullLoop loop;
   loss::WithShaper<M>(rows, [&](auto shape) {
@@ -112,8 +115,8 @@ void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, SumSet p
   const int length = Max(group.Classes() * kLanes, kShortestWrite);
   const Stream ahead = Stream::OfLogits(rows, group.Flat());
   loop.run(rows, cotangents, {length, columns.at, weights, targets.at, ahead}, columns.at);
-  group.ForEachAt(group.Labels(), [&](int lane, int index)
-                                      JAXLP_INLINE_LAMBDA { columns.at[index] = at_pivot[lane]; });
+  group.ForEachAt(
+      pivots, [&](int lane, int index) JAXLP_INLINE_LAMBDA { columns.at[index] = at_pivot[lane]; });
   group.WriteColumns(columns, gradient);
 }
 

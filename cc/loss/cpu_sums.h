@@ -76,19 +76,14 @@ struct SumsBlock {
       Sum<loss::kSmoothingSums, false>(sources, shift, s, nullptr, use);
   }
 
-  // If `kept` is not null, it gets whole vectors of e. That is for the usual sums only.
+  // If `kept` is not null, it gets whole vectors of e. There must then be no tangents.
   template <typename Use>
   JAXLP_INLINE void SumOthers(const Sources& sources, Vec shift, Vec s, float* kept,
                               Use use) const {
-    if (ReadsMass(set))
-      return Sum<loss::kAllSums & ~loss::kSmoothingSums, false>(sources, shift, s, kept, use);
-    const bool has_moment = loss::Has(set, loss::kMoment);
     if constexpr (!kTangent) {
-      if (kept && has_moment) return Sum<loss::kTopSums, true>(sources, shift, s, kept, use);
-      if (kept) return Sum<loss::kPlainSums, true>(sources, shift, s, kept, use);
+      if (kept) return SumNarrowest</*kKeeps=*/true>(sources, shift, s, kept, use);
     }
-    if (has_moment) return Sum<loss::kTopSums, false>(sources, shift, s, kept, use);
-    Sum<loss::kPlainSums, false>(sources, shift, s, kept, use);
+    SumNarrowest</*kKeeps=*/false>(sources, shift, s, kept, use);
   }
 
  private:
@@ -102,6 +97,16 @@ struct SumsBlock {
       tangents.Merge(kSet, other.tangents);
     }
   };
+
+  template <bool kKeeps, typename Use>
+  JAXLP_INLINE void SumNarrowest(const Sources& sources, Vec shift, Vec s, float* kept,
+                                 Use use) const {
+    constexpr SumSet kOthers = loss::kAllSums & ~loss::kSmoothingSums;
+    if (ReadsMass(set)) return Sum<kOthers, kKeeps>(sources, shift, s, kept, use);
+    if (loss::Has(set, loss::kMoment))
+      return Sum<loss::kTopSums, kKeeps>(sources, shift, s, kept, use);
+    Sum<loss::kPlainSums, kKeeps>(sources, shift, s, kept, use);
+  }
 
   template <SumSet kSet, bool kKeeps, typename Use>
   JAXLP_INLINE void Sum(const Sources& sources, Vec shift, Vec s, float* kept, Use use) const {

@@ -87,9 +87,9 @@ struct TangentTotal {
       const Logit<float> student = both.student.at[i];
       const Logit<float> teacher = both.teacher.at[i];
       const Compared<float> compared = compare(student.u, teacher.u);
-      if (args.tangent) total.slope += along(student, compared.Slope(pull), dx[i]);
+      if (args.tangent) total.slope += along(student, compared.Slope().With(pull), dx[i]);
       if (args.other_tangent)
-        total.slope += along(teacher, compared.OtherSlope(other_pull), other_dx[i]);
+        total.slope += along(teacher, compared.OtherSlope().With(other_pull), other_dx[i]);
     }
     return total;
   }
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
   const Seat seat(plan);
   if (!seat.Exists(rows)) return;
   const Comparison<M, kMixed> compare(args.pair, seat.row);
-  const float pull = (args.of_other ? args.other_pull : args.pull)[seat.row];
+  const float pull = args.MovingPull()[seat.row];
   const float factor = args.cotangent[seat.row] * rows.RowScale(seat.row);
   WriteColumns(rows, seat, args.gradient, [&](Columns columns) {
     const Both both(args.pair, shapers, seat, columns);
@@ -129,8 +129,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerCore)
       const Logit<float> student = both.student.at[i];
       const Logit<float> teacher = both.teacher.at[i];
       const Compared<float> compared = compare(student.u, teacher.u);
-      const float slope = args.of_other ? compared.OtherSlope(pull) * teacher.slope
-                                        : compared.Slope(pull) * student.slope;
+      const float slope = args.of_other ? compared.OtherSlope().With(pull) * teacher.slope
+                                        : compared.Slope().With(pull) * student.slope;
       values[i] = slope * factor;
     }
     return values;
@@ -155,7 +155,7 @@ void Run(Queue& queue, const DivergenceArgs& args) { Reduce<ValueTotal>(queue, a
 void Run(Queue& queue, const DivergenceTangentArgs& args) { Reduce<TangentTotal>(queue, args); }
 
 void Run(Queue& queue, const DivergenceGradientArgs& args) {
-  const Rows& rows = args.of_other ? args.pair.teacher.rows : args.pair.student.rows;
+  const Rows& rows = args.Moving().rows;
   const RowPlan plan = PlanGradient(ChosenTuning(), ColumnExtent(rows, rows.width));
   const auto kernel = args.pair.beta > 0 ? DivergenceGradient<true> : DivergenceGradient<false>;
   Launch(queue, kernel, plan, args, rows, Shapers(args.pair));

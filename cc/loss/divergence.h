@@ -26,15 +26,39 @@ struct DivergenceSums {
   }
 };
 
+// The slope of a row's divergence in one side's s * u, until the row's pull is known.
+template <typename Real>
+struct OpenSlope {
+  Real term, probability;
+
+  JAXLP_INLINE OpenSlope Times(Real factor) const { return {term * factor, probability * factor}; }
+  JAXLP_INLINE Real With(Real pull) const { return term - pull * probability; }
+};
+
 // One class of both sides, or a vector of them.
 template <typename Real>
 struct Compared {
   Real student, teacher;  // S and T
   DivergenceSums<Real> terms;
 
-  // The slopes of a row's divergence in s * u and s * u'.
-  JAXLP_INLINE Real Slope(Real pull) const { return terms.pull - pull * student; }
-  JAXLP_INLINE Real OtherSlope(Real pull) const { return terms.other_pull - pull * teacher; }
+  JAXLP_INLINE OpenSlope<Real> Slope() const { return {terms.pull, student}; }
+  JAXLP_INLINE OpenSlope<Real> OtherSlope() const { return {terms.other_pull, teacher}; }
+};
+
+template <typename Real>
+struct Probabilities {
+  Real student, teacher;
+  Real r;  // log(S / T)
+
+  JAXLP_INLINE Probabilities Exchanged() const { return {teacher, student, -r}; }
+};
+
+template <typename Real>
+struct Mixture {
+  Real limited;    // r, or the value where `growth` stops rising
+  Real remainder;  // exp(r) - 1 - r, where r is small
+  Real growth;     // S / T - 1
+  Real log;        // log(M / T)
 };
 
 // What turns a row's logits into probabilities.
@@ -77,16 +101,27 @@ class Comparison {
   }
 
   JAXLP_INLINE Compared<Real> operator()(Real u, Real other_u) const {
-    const Real student = M::Exp2((u - max_) * (s_ * kLog2E)) * per_total_;
-    const Real teacher = M::Exp2((other_u - other_max_) * (s_ * kLog2E)) * per_other_total_;
-    const Real r = M::Fma((u - origin_) - (other_u - other_origin_), s_, offset_);
-    if constexpr (!kMixed) {
-      return {student, teacher, Forward(student, teacher, r)};
-    } else {
-      if (beta_ >= 0.5f) return {student, teacher, Mixed(student, teacher, r, 1 - beta_)};
-      const DivergenceSums<Real> terms = Mixed(teacher, student, -r, beta_);
-      return {student, teacher, {terms.divergence, terms.other_pull, terms.pull, -terms.excess}};
-    }
+    const Probabilities<Real> p = Normalize(u, other_u);
+    return Finish(p, Mix(p));
+  }
+
+  // Its three steps, for a back end that runs each over many classes.
+  JAXLP_INLINE Probabilities<Real> Normalize(Real u, Real other_u) const {
+    return {M::Exp2((u - max_) * (s_ * kLog2E)) * per_total_,
+            M::Exp2((other_u - other_max_) * (s_ * kLog2E)) * per_other_total_,
+            M::Fma((u - origin_) - (other_u - other_origin_), s_, offset_)};
+  }
+
+  JAXLP_INLINE Mixture<Real> Mix(const Probabilities<Real>& p) const {
+    if (!kMixed) return Mixture<Real>();
+    return beta_ >= 0.5f ? MixtureOf(p, 1 - beta_) : MixtureOf(p.Exchanged(), beta_);
+  }
+
+  JAXLP_INLINE Compared<Real> Finish(const Probabilities<Real>& p, const Mixture<Real>& mix) const {
+    if (!kMixed) return {p.student, p.teacher, Forward(p.student, p.teacher, p.r)};
+    if (beta_ >= 0.5f) return {p.student, p.teacher, Mixed(p, mix, 1 - beta_)};
+    const DivergenceSums<Real> terms = Mixed(p.Exchanged(), mix, beta_);
+    return {p.student, p.teacher, {terms.divergence, terms.other_pull, terms.pull, -terms.excess}};
   }
 
  private:
@@ -104,26 +139,30 @@ class Comparison {
     return {near ? quadratic : excess - linear, excess, -linear, excess};
   }
 
-  // The terms with `light` as the student, whose `share` of the mixture is at most a half. Nothing
-  // then cancels, however small that share is. t = log(light / heavy).
-  JAXLP_INLINE static DivergenceSums<Real> Mixed(Real light, Real heavy, Real t, float share) {
-    // From this t on, the mixture is share * light. So it is where `heavy` has underflowed.
-    constexpr float kFarthest = 40, kLargestRatio = 2.35385267e17f;
-    const auto near = t * t < 1;
-    const Real ratio = M::AtMost(M::Divide(light, heavy), kLargestRatio);
-    const Real limited = ratio == kLargestRatio ? M::Splat(kFarthest) : t;
-    const Real remainder = Remainder(t), growth = near ? t + remainder : ratio - 1;
-    const Real mixed_growth = share * growth;
-    const Real log_mixed = Log1p<M>(mixed_growth);  // log(mixture / heavy)
+  // From this r on, the mixture is the student's part alone. So it is where T has underflowed.
+  static constexpr float kFarthest = 40, kLargestRatio = 2.35385267e17f;
 
-    const Real light_pull = share * light * UnlessZero(light, limited - log_mixed);
-    const Real heavy_pull =
-        (share - 1) * heavy * UnlessZero(heavy, log_mixed - M::AtMost(kFarthest - t, 0));
+  // In these two, the student's `share` of the mixture is at most a half. Nothing then cancels,
+  // however small that share is.
+  JAXLP_INLINE static Mixture<Real> MixtureOf(const Probabilities<Real>& p, float share) {
+    const Real ratio = M::AtMost(M::Divide(p.student, p.teacher), kLargestRatio);
+    const Real remainder = Remainder(p.r);
+    const Real growth = p.r * p.r < 1 ? p.r + remainder : ratio - 1;
+    return {ratio == kLargestRatio ? M::Splat(kFarthest) : p.r, remainder, growth,
+            Log1p<M>(share * growth)};
+  }
+
+  JAXLP_INLINE static DivergenceSums<Real> Mixed(const Probabilities<Real>& p,
+                                                 const Mixture<Real>& mix, float share) {
+    const auto near = p.r * p.r < 1;
+    const Real pull = share * p.student * UnlessZero(p.student, mix.limited - mix.log);
+    const Real other_pull =
+        (share - 1) * p.teacher * UnlessZero(p.teacher, mix.log - M::AtMost(kFarthest - p.r, 0));
     // Each is (1 + y) * log(1 + y) - y, for its y.
-    const Real own = M::Fma(growth, t, -remainder);
-    const Real mixed = M::Fma(mixed_growth, log_mixed, -Remainder(log_mixed));
-    return {near ? heavy * (share * own - mixed) : light_pull + heavy_pull, light_pull, heavy_pull,
-            near ? heavy * growth : light - heavy};
+    const Real own = M::Fma(mix.growth, p.r, -mix.remainder);
+    const Real mixed = M::Fma(share * mix.growth, mix.log, -Remainder(mix.log));
+    return {near ? p.teacher * (share * own - mixed) : pull + other_pull, pull, other_pull,
+            near ? p.teacher * mix.growth : p.student - p.teacher};
   }
 
   float beta_;

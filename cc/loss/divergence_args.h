@@ -51,6 +51,15 @@ struct DivergenceGradientArgs {
   const float* cotangent;
   bool of_other;  // The teacher's instead of the student's.
   Gradient gradient;
+
+  JAXLP_INLINE const Side& Moving() const { return of_other ? pair.teacher : pair.student; }
+  JAXLP_INLINE const float* MovingPull() const { return of_other ? other_pull : pull; }
+};
+
+// Both, from one comparison of the classes. The gradient's pulls are those that `sums` writes.
+struct DivergenceWithGradientArgs {
+  DivergenceArgs sums;
+  DivergenceGradientArgs gradient;
 };
 
 }  // namespace jaxlp::loss

@@ -7,17 +7,14 @@
 
 namespace jaxlp::loss {
 
-// Reads a class outside the loops, whatever the types. `tangents` may be null.
-JAXLP_INLINE Column<float> ColumnAt(const Softmax& softmax, int32_t row, int32_t column,
-                                    const TangentArgs* tangents = nullptr) {
+// Reads a class outside the loops, whatever the types.
+JAXLP_INLINE Column<float> ColumnAt(const Softmax& softmax, int32_t row, int32_t column) {
   const Rows& rows = softmax.rows;
   const auto read = [&](DType dtype, const void* data) JAXLP_INLINE_LAMBDA {
     return data ? ElementAt(dtype, data, rows.Offset(row) + column) : 0.0f;
   };
   return {read(rows.dtype, rows.logits), rows.class_weights ? rows.Weights(row)[column] : 1,
-          read(softmax.targets_dtype, softmax.targets),
-          read(rows.dtype, tangents ? tangents->tangent : nullptr),
-          read(softmax.targets_dtype, tangents ? tangents->targets_tangent : nullptr)};
+          read(softmax.targets_dtype, softmax.targets)};
 }
 
 // What is kept of a class that the sums leave out.

@@ -79,7 +79,7 @@ struct Sums {
 template <typename Real>
 struct Column {
   Real x, weight = {}, target = {};
-  Real dx = {}, d_target = {};  // Tangents
+  Real dx = {};  // The tangent of x.
 };
 
 // All that a row's gradient depends on, apart from its elements.
@@ -186,6 +186,20 @@ JAXLP_INLINE Cotangents<M, kSet> CotangentsOf(const Factors<Real>& factors, Real
   if constexpr (Has(kSet, kGap)) cotangents.sums[kGap] = -s * factors.logit;
   // In this form, a confident row's p - 1 does not cancel.
   cotangents.pivot_logit = s * (per_lse * at_label - factors.nll * rest) * inverse;
+  return cotangents;
+}
+
+// The same for soft targets, with the top as the pivot. Its own target makes it a label of that
+// weight, and each other class's term is its target times lse, less its target times z.
+template <typename M, typename Real>
+JAXLP_INLINE Cotangents<M> CotangentsOfTargets(const Factors<Real>& factors, Real s, Real top_logit,
+                                               Real top_target, const Sums<M>& sums) {
+  const Factors<Real> as_label = {
+      factors.nll * top_target, M::Fma(factors.nll, sums[kTargetMass], factors.lse),
+      factors.lse_squared * (top_target + sums[kTargetMass]), factors.logit};
+  const Real max = Max(top_logit, M::Splat(kLowest));
+  auto cotangents = CotangentsOf<M, kAllSums>(as_label, max, s, sums[kRest], top_logit);
+  cotangents.sums[kTargetGap] = s * factors.nll;
   return cotangents;
 }
 

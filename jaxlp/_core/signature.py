@@ -108,7 +108,7 @@ class Shard:
     dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
 
     def has_kernel(self, target: str, portable: bool = True) -> bool:
-        """An exported function may use only a `portable` kernel, which every CPU has."""
+        """An exported function may use only a `portable` kernel, which every CPU will have."""
         built = self.kernels is not None and target in self.kernels.handlers
         return built and (portable or not self.exported)
 

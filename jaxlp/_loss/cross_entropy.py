@@ -137,16 +137,15 @@ def cross_entropy(
     )
     source = tokens.source
     whole_rows = source.projection is None and not source.classes.axes
-    summed = options.reduction != "none" and "targets" not in tokens.given
-    if whole_rows and summed and isinstance(source.rows, jax.core.Tracer):
+    if whole_rows and options.reduction != "none" and isinstance(source.rows, jax.core.Tracer):
         return _in_one_pass(tokens, options)
     return _loss(tokens, options)
 
 
 def _in_one_pass(tokens: Tokens, options: Options) -> Loss:
     """Not compiled as a whole, because `jit` would hide that the cotangent is 1."""
-    x = _operands(tokens, options)
     with jax.disable_jit(False):
+        x = _operands(tokens, options) | _targets(tokens)
         found = SummedLoss(_row_options(tokens, options))(logits=tokens.source.rows, **x)
     if not options.return_aux:
         return found[TOTAL]
@@ -155,8 +154,8 @@ def _in_one_pass(tokens: Tokens, options: Options) -> Loss:
 
 @compiled("options")
 def _aux_of_statistics(statistics: Arrays, tokens: Tokens, options: Options) -> Aux:
-    rows = _row_options(tokens, options)
-    distribution = Distribution(held_constant(statistics), _operands(tokens, options), rows)
+    x = _operands(tokens, options) | _targets(tokens)
+    distribution = Distribution(held_constant(statistics), x, _row_options(tokens, options))
     return _aux(token_losses(distribution, return_aux=True), tokens)
 
 
@@ -164,12 +163,8 @@ def _aux_of_statistics(statistics: Arrays, tokens: Tokens, options: Options) -> 
 def _loss(tokens: Tokens, options: Options) -> Loss:
     source = tokens.source
     rows = _row_options(tokens, options)
-    x = _operands(tokens, options)
+    x = _operands(tokens, options) | _targets(tokens)
     weights = x.pop(WEIGHTS)
-    if "targets" in tokens.given:
-        targets = tokens.array("targets")
-        x["targets"] = targets.astype(source.wide) if targets.dtype == F64 else targets
-
     if source.projection is None:
         x["logits"] = own_logits(source)
         found = token_losses(Distribution(softmax(x, rows), x, rows), options.return_aux)
@@ -196,6 +191,13 @@ def _operands(tokens: Tokens, options: Options) -> Arrays:
     if options.return_aux and "labels" in tokens.given:
         x["picks"] = x["labels"][..., None]
     return x | {WEIGHTS: tokens.weights(options.reduction)}
+
+
+def _targets(tokens: Tokens) -> Arrays:
+    if "targets" not in tokens.given:
+        return {}
+    targets = tokens.array("targets")
+    return {"targets": targets.astype(tokens.source.wide) if targets.dtype == F64 else targets}
 
 
 def _aux(found: Arrays, tokens: Tokens) -> Aux:

@@ -20,9 +20,10 @@ from jaxlp._loss.head import HeadBody
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.over_head import head_operands, over_head
 from jaxlp._loss.pair import row_divergence
+from jaxlp._loss.pair_one_pass import summed_divergence
 from jaxlp._loss.products import Products
 from jaxlp._loss.tokens import Tokens, own_logits
-from jaxlp._loss.types import OTHER, Projection, RowOptions
+from jaxlp._loss.types import OTHER, PairOptions, Projection, RowOptions
 
 
 def divergence(
@@ -79,35 +80,64 @@ def divergence(
     tokens, other, beta = check_divergence(
         student, teacher, beta, temperature, weights, mask, vocab_axis_name
     )
-    return _divergence(tokens, other, beta, check_reduction(reduction))
+    reduction = check_reduction(reduction)
+    sides = tokens.source, other
+    whole_rows = all(side.projection is None and not side.classes.axes for side in sides)
+    is_traced = any(isinstance(side.rows, jax.core.Tracer) for side in sides)
+    if whole_rows and reduction != "none" and is_traced:
+        return _in_one_pass(tokens, other, beta, reduction)
+    return _divergence(tokens, other, beta, reduction)
+
+
+def _in_one_pass(tokens: Tokens, other: Source, beta: float, reduction: str) -> Array:
+    """Not compiled as a whole, because `jit` would hide that the cotangent is 1."""
+    with jax.disable_jit(False):
+        tokens, other, options = _matched(tokens, other, beta)
+        x, weights = _token_operands(tokens, reduction)
+        return summed_divergence(x | _both_logits(tokens.source, other), weights, options)
 
 
 @compiled("beta", "reduction")
 def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> Array:
+    tokens, other, options = _matched(tokens, other, beta)
     source = tokens.source
-    if F64 in (source.wide, other.wide):
-        source, other = _in_f64(source), _in_f64(other)
-    tokens = dataclasses.replace(tokens, source=source)
-    if source.projection is None and other.projection is not None:  # The loop wants a head first.
-        source, other, beta = other, source, 1 - beta
-    source, other = _equally_wide(source, other)
-    rows = RowOptions(source.classes, source.shaping, may_skip=tokens.may_skip)
-    other_rows = RowOptions(other.classes, other.shaping)
-    x = {"labels": tokens.labels, **tokens.row_scale()}
-    x = OTHER.joined(x, head_operands(other) if other.projection else {"logits": own_logits(other)})
-    weights = tokens.weights(reduction)
-
+    x, weights = _token_operands(tokens, reduction)
     if source.projection is None:
-        sides = {"logits": own_logits(source), "other_logits": x["other_logits"]}
-        spec = next(filter(any, map(spec_of, sides.values())), spec_of(source.rows))
-        x |= {name: resharded(side, spec) for name, side in sides.items()}
-        losses = row_divergence(x, rows, other_rows, beta)
+        losses = row_divergence(x | _both_logits(source, other), options)
         return weighted(losses, weights, reduction)
-    body = _HeadDivergence(source.projection, rows, other.projection, other_rows, beta)
+
+    x = OTHER.joined(x, head_operands(other) if other.projection else {"logits": own_logits(other)})
+    body = _HeadDivergence(
+        source.projection, options.rows, other.projection, options.other_rows, options.beta
+    )
     source = dataclasses.replace(source, chunk_size=source.chunk_size or other.chunk_size)
     if reduction == "none":
         return weighted(over_head(body, source, x)["loss"], weights, reduction)
     return over_head(body, source, x, weights)[TOTAL]
+
+
+def _matched(tokens: Tokens, other: Source, beta: float) -> tuple[Tokens, Source, PairOptions]:
+    """Both sides in one precision and width. The loop wants a head first, so they may swap."""
+    source = tokens.source
+    if F64 in (source.wide, other.wide):
+        source, other = _in_f64(source), _in_f64(other)
+    if source.projection is None and other.projection is not None:
+        source, other, beta = other, source, 1 - beta
+    source, other = _equally_wide(source, other)
+    rows = RowOptions(source.classes, source.shaping, may_skip=tokens.may_skip)
+    options = PairOptions(rows, RowOptions(other.classes, other.shaping), beta)
+    return dataclasses.replace(tokens, source=source), other, options
+
+
+@compiled("reduction")
+def _token_operands(tokens: Tokens, reduction: str) -> tuple[Arrays, Array]:
+    return {"labels": tokens.labels, **tokens.row_scale()}, tokens.weights(reduction)
+
+
+def _both_logits(source: Source, other: Source) -> Arrays:
+    sides = {"logits": own_logits(source), "other_logits": own_logits(other)}
+    spec = next(filter(any, map(spec_of, sides.values())), spec_of(source.rows))
+    return {name: resharded(side, spec) for name, side in sides.items()}
 
 
 def _in_f64(source: Source) -> Source:
@@ -181,4 +211,4 @@ class _HeadDivergence(HeadBody):
             logits = Products(self.other_projection, chunk).logits(other | {KEPT: x[KEPT]})
             x = x | {"other_logits": logits}
         other_rows = dataclasses.replace(self.other_rows, classes=chunk.vocabulary)
-        return {"loss": row_divergence(x, self.rows_in(chunk), other_rows, self.beta)}
+        return {"loss": row_divergence(x, PairOptions(self.rows_in(chunk), other_rows, self.beta))}

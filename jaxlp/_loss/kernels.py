@@ -94,7 +94,14 @@ def _with_tangent(x: Arrays, options: RowOptions) -> Arrays:
     return _call_softmax(with_tangent.target, x, options, ["d_logits", "d_targets"], tangents)
 
 
-WITH_GRADIENT = "jaxlp_softmax_with_gradient"
+_WITH_GRADIENT = "jaxlp_softmax_with_gradient"
+_TARGETS_WITH_GRADIENT = "jaxlp_soft_targets_with_gradient"
+
+
+def has_with_gradient(shard: Shard, x: Arrays) -> bool:
+    if "targets" in x:
+        return shard.has_kernel(_TARGETS_WITH_GRADIENT, portable=False)
+    return shard.has_kernel(_WITH_GRADIENT)
 
 
 def with_gradient(x: Arrays, options: RowOptions, dtype: np.dtype, in_place: bool) -> Arrays:
@@ -105,7 +112,7 @@ def with_gradient(x: Arrays, options: RowOptions, dtype: np.dtype, in_place: boo
         factors["per_logit"] = -x["per_spread"]
     logits = x["logits"]
     return _call_softmax(
-        WITH_GRADIENT,
+        _TARGETS_WITH_GRADIENT if "targets" in x else _WITH_GRADIENT,
         x | factors,
         options,
         more_operands=_KERNEL_FACTORS,

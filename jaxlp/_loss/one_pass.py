@@ -71,7 +71,7 @@ class SoftmaxWithGradient(OnSoftmax):
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         shard, options = self.on(shard)
-        if not options.classes.axes and shard.has_kernel(kernels.WITH_GRADIENT):
+        if not options.classes.axes and kernels.has_with_gradient(shard, x):
             x = x | {"total_weight": total_weight(x, options.classes.total, x["per_nll"])}
             return kernels.with_gradient(x, options, self.gradient_dtype(x), self.in_place)
         # Split classes have to be merged between the two passes.
@@ -92,7 +92,7 @@ class SoftmaxWithGradient(OnSoftmax):
         return pick(x, ROWS) | pick(y, CONSTANTS) | _cotangents(y, x, self.options)
 
 
-def _types_with_total(types: Types) -> Types:
+def types_with_total(types: Types) -> Types:
     rest = types["rest"]
     return {**types, TOTAL: rest.update(shape=(), sharding=rest.sharding.update(spec=jax.P()))}
 
@@ -104,7 +104,7 @@ class SummedLoss(TwoModes, Composite):
     options: RowOptions
 
     def result_types(self, types: Types) -> Types:
-        return _types_with_total(Softmax(self.options).result_types(pick(types, ROWS)))
+        return types_with_total(Softmax(self.options).result_types(pick(types, ROWS)))
 
     def parts(self, x: Arrays) -> Arrays:
         y = Softmax(self.options)(**pick(x, ROWS))
@@ -129,27 +129,30 @@ class SummedLoss(TwoModes, Composite):
         return y | total, added(dy, d_total) | {"max": jnp.zeros_like(y["max"])}
 
 
+class SlopeOfTotal(Composite):
+    """Among its results is the tangent of TOTAL. As `unit_gradient`, it takes the gradient of TOTAL
+    in the one operand that moves."""
+
+    moving: str = "d_logits"
+
+    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
+        only_total = list(linear) == [self.moving] and list(cotangents) == [TOTAL]
+        if only_total and is_one(cotangents[TOTAL]):
+            return {self.moving: jnp.copy(known["unit_gradient"])}  # The caller may donate it.
+        return super().transpose(known, linear, cotangents)
+
+
 @dataclasses.dataclass(frozen=True)
-class _Slope(Composite):
-    """`SoftmaxTangent`, and the tangent of TOTAL. It takes the latter's gradient in the sums, and
-    as `unit_gradient` its gradient in the logits."""
+class _Slope(SlopeOfTotal):
+    """`SoftmaxTangent`, and the tangent of TOTAL. It takes the latter's gradient in the sums."""
 
     options: RowOptions
 
     def result_types(self, types: Types) -> Types:
         tangent = SoftmaxTangent(self.options)
-        return _types_with_total(tangent.result_types(omit(types, [*SUMS, "unit_gradient"])))
+        return types_with_total(tangent.result_types(omit(types, [*SUMS, "unit_gradient"])))
 
     def parts(self, x: Arrays) -> Arrays:
         dy = SoftmaxTangent(self.options)(**omit(x, [*SUMS, "unit_gradient"]))
         slopes = [(x[name] * dy[name]).sum() for name in pick(x, SUMS)]
         return dy | {TOTAL: added_up(slopes)}
-
-    def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
-        if (
-            list(linear) == ["d_logits"]
-            and list(cotangents) == [TOTAL]
-            and is_one(cotangents[TOTAL])
-        ):
-            return {"d_logits": jnp.copy(known["unit_gradient"])}  # The caller may donate it.
-        return super().transpose(known, linear, cotangents)

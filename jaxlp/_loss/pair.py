@@ -20,37 +20,48 @@ from jaxlp._loss.shards import own_operands
 from jaxlp._loss.softmax import softmax
 from jaxlp._loss.types import OTHER, TANGENT, PairOptions, RowOptions
 
-_SIDES = ("logits", "other_logits")
+SIDES = ("logits", "other_logits")
 # Sums of the same terms in another order agree to within this many epsilons.
 _SAME_TOTAL = 16
 
 
-def row_divergence(x: Arrays, rows: RowOptions, other_rows: RowOptions, beta: float) -> Array:
+def row_divergence(x: Arrays, options: PairOptions) -> Array:
     """Of whole rows, also where the caller splits the classes. No label may be a class."""
-    x = pick(x, [*_SIDES, "labels", "row_scale"])
-    # The kernels want the larger weight on `logits`, where f32 holds it exactly.
-    if beta <= 0.5:
-        return _divergence(x, PairOptions(rows, other_rows, beta))
-    exchanged = dict(zip(_SIDES, (x["other_logits"], x["logits"]), strict=True))
-    return _divergence(x | exchanged, PairOptions(other_rows, rows, 1 - beta))
+    return _divergence(*heavier_first(pick(x, [*SIDES, "labels", "row_scale"]), options))
+
+
+def heavier_first(x: Arrays, options: PairOptions) -> tuple[Arrays, PairOptions]:
+    """The kernels want the larger weight on `logits`, where f32 holds it exactly."""
+    if options.beta <= 0.5:
+        return x, options
+    exchanged = dict(zip(SIDES, (x["other_logits"], x["logits"]), strict=True))
+    return x | exchanged, PairOptions(options.other_rows, options.rows, 1 - options.beta)
 
 
 def _evaluate(x: Arrays, options: PairOptions) -> tuple[Array, Arrays]:
     """The divergence, and the operands that its tangent takes."""
     options = options.unrounded
+    x = x | normalizers(x, options)
+    sums = jax.tree.map(options.rows.classes.sum, PairSums(options)(**x))
+    return divergence_of(sums, x, options.beta), x | pick(sums, PULLS)
+
+
+def normalizers(x: Arrays, options: PairOptions) -> Arrays:
     own = _normalizer(x, options.rows)
     other = _normalizer(x | {"logits": x["other_logits"]}, options.other_rows)
     # Equal logits have to give exactly 0. `excess` corrects the result for this small change.
     apart = jax.lax.stop_gradient(own["total"] - other["total"])
     same = abs(apart) <= _SAME_TOTAL * jnp.finfo(apart.dtype).eps * own["total"]
     other["total"] += jnp.where(same, apart, 0)
+    return OTHER.joined(own, other)
 
-    x = x | OTHER.joined(own, other)
-    sums = jax.tree.map(options.rows.classes.sum, _Sums(options)(**x))
-    curvature = options.beta * (1 - options.beta) if options.beta else 1
+
+def divergence_of(sums: Arrays, x: Arrays, beta: float) -> Array:
+    """`x` holds the normalizers."""
+    curvature = beta * (1 - beta) if beta else 1
     value = sums["divergence"] - curvature / 2 * sums["excess"] ** 2
     value -= jax.lax.stop_gradient(jnp.minimum(value, 0))
-    return nan_unless(~jnp.isnan(own["total"] + other["total"]), value), x | pick(sums, PULLS)
+    return nan_unless(~jnp.isnan(x["total"] + x["other_total"]), value)
 
 
 def _normalizer(x: Arrays, rows: RowOptions) -> Arrays:
@@ -75,8 +86,8 @@ def _divergence_jvp(
     dx = {n: d for n, d in dx.items() if not isinstance(d, SymbolicZero) and is_float(d.dtype)}
     value, operands = _evaluate(x, options)
     slope = jnp.zeros_like(value)
-    if sides := pick(dx, _SIDES):
-        own = _Tangent(options)(**TANGENT.joined(operands, sides))["slope"]
+    if sides := pick(dx, SIDES):
+        own = PairTangent(options)(**TANGENT.joined(operands, sides))["slope"]
         slope += options.rows.classes.sum(own)
     if "row_scale" in dx:
         ones = {"row_scale": jnp.ones_like(x["row_scale"])}
@@ -86,7 +97,7 @@ def _divergence_jvp(
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnPair(OnRows):
+class OnPair(OnRows):
     """Also takes `other_logits`, and the `max` and `total` of both."""
 
     options: PairOptions
@@ -102,7 +113,7 @@ class _OnPair(OnRows):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sums(_OnPair):
+class PairSums(OnPair):
     def result_dtypes(self, x: Types) -> Mapping[str, np.dtype]:
         return dict.fromkeys(PAIR_SUMS, sum_dtype(x["max"].dtype))
 
@@ -112,7 +123,7 @@ class _Sums(_OnPair):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tangent(LinearOnRows, _OnPair):
+class PairTangent(LinearOnRows, OnPair):
     """From the PULLS, `d_logits` and `d_other_logits` to the divergence's `slope`."""
 
     def is_linear(self, name: str) -> bool:
@@ -129,12 +140,12 @@ class _Tangent(LinearOnRows, _OnPair):
         _, moving = TANGENT.parted(linear)
         found: Arrays = {}
         for name in moving:
-            found |= _Gradient(self.options, of=name)(**x, **cotangents)
+            found |= PairGradient(self.options, of=name)(**x, **cotangents)
         return found
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gradient(LinearOnRows, _OnPair):
+class PairGradient(LinearOnRows, OnPair):
     """From the PULLS and the cotangent of `slope` to `d_logits` or `d_other_logits`."""
 
     of: str
@@ -152,4 +163,4 @@ class _Gradient(LinearOnRows, _OnPair):
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         tangent = {name: array.astype(known[self.of].dtype) for name, array in cotangents.items()}
-        return _Tangent(self.options.unrounded)(**omit(known, ["slope"]), **tangent)
+        return PairTangent(self.options.unrounded)(**omit(known, ["slope"]), **tangent)

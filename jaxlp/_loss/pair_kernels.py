@@ -6,11 +6,11 @@ from jax import Array
 from jaxlp._core.kernel import Buffer, Kernel, call
 from jaxlp._core.types import F32, Arrays, omit
 from jaxlp._loss import kernels, pair_plain
-from jaxlp._loss.types import OTHER, PairOptions
+from jaxlp._loss.types import OTHER, TANGENT, PairOptions
 
 PULLS = ("pull", "other_pull")
 PAIR_SUMS = ("divergence", *PULLS, "excess")
-_OPERANDS = (
+OPERANDS = (
     *("logits", "other_logits", "labels", "class_limit", "row_scale"),
     *("max", "total", "other_max", "other_total"),
 )
@@ -28,13 +28,17 @@ def _call(
     attributes = OTHER.joined(kernels.class_attributes(options.rows), other_shaping)
     attributes["skip_label"] = np.int64(options.rows.skip_label)
     attributes["beta"] = np.float32(options.beta)
-    operands = kernels.operands_of(x, [*_OPERANDS, *more_operands])
+    operands = kernels.operands_of(x, [*OPERANDS, *more_operands])
     found = call(target, operands, results | kernels.row_scratch(), attributes | flags)
     return omit(found, ["scratch"])
 
 
+def _sum_buffers(x: Arrays) -> kernels.Buffers:
+    return dict.fromkeys(PAIR_SUMS, Buffer(x["max"].shape, F32))
+
+
 def _sums(x: Arrays, options: PairOptions) -> Arrays:
-    return _call(sums.target, x, options, [], dict.fromkeys(PAIR_SUMS, Buffer(x["max"].shape, F32)))
+    return _call(sums.target, x, options, [], _sum_buffers(x))
 
 
 def _tangent(x: Arrays, options: PairOptions) -> Array:
@@ -47,6 +51,15 @@ def _gradient(x: Arrays, options: PairOptions, of: str, dtype: np.dtype) -> Arra
     results: kernels.Buffers = {"gradient": Buffer(x[of].shape, dtype)}
     found = _call(gradient.target, x, options, [*PULLS, "slope"], results, of_other=of != "logits")
     return found["gradient"]
+
+
+WITH_GRADIENT = "jaxlp_divergence_with_gradient"
+
+
+def with_gradient(x: Arrays, options: PairOptions, of: str, dtype: np.dtype) -> Arrays:
+    """It has no stand-in, since it is `sums` and then `gradient`."""
+    results = _sum_buffers(x) | {TANGENT.prefix + of: Buffer(x[of].shape, dtype)}
+    return _call(WITH_GRADIENT, x, options, ["slope"], results, of_other=of != "logits")
 
 
 sums = Kernel("jaxlp_divergence", _sums, pair_plain.sums)

@@ -64,7 +64,7 @@ class RowOptions:
 
 @dataclasses.dataclass(frozen=True)
 class PairOptions:
-    """Those of a divergence. `beta`, from 0 to 1 / 2, is the other side's weight in the mixture."""
+    """Those of a divergence. `beta` is the other side's weight in the mixture."""
 
     rows: RowOptions
     other_rows: RowOptions

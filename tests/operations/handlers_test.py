@@ -1,6 +1,7 @@
 """The custom calls by themselves: whatever they are given, they answer or return an error."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -37,6 +38,10 @@ def hessian_product(logits, labels):
     return step(logits), jax.jvp(step, (logits,), (logits,))
 
 
+def student_gradients(logits):
+    return [jax.grad(loss)(logits, logits) for loss in (jaxlp.cross_entropy, jaxlp.divergence)]
+
+
 def table_step(table, ids):
     tables = jaxlp.TableSet({"t": table.shape}, optimizer=jaxlp.optim.adam(1))
     state = tables.from_arrays({"t": table})
@@ -64,7 +69,7 @@ def recorded_calls():
 
     def derivatives(table):
         tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
-        second = hessian_product(table[:6], ids[:, 0])
+        second = hessian_product(table[:6], ids[:, 0]), student_gradients(jnp.tile(table, 3))
         return jax.grad(model)(table, ids), tangents, table_step(table, ids), second
 
     ids = np.zeros((6, 2), np.int32)
