@@ -14,6 +14,7 @@ import numpy as np
 from absl.testing import parameterized
 from jax.experimental.compilation_cache import compilation_cache
 
+import jaxlp
 from jaxlp._core import backends
 from jaxlp.testing import assert_accurate
 from tests.allowances import ALLOWANCES
@@ -21,6 +22,7 @@ from tests.allowances import ALLOWANCES
 ROOT = pathlib.Path(__file__).parent.parent
 BF16, F16, F32 = (np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 DTYPES = (BF16, F16, F32)
+APIS = (jaxlp, jaxlp.reference)
 # The tests that each back end has to pass.
 KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py")
 

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "cc/base/dtype.h"
+#include "cc/base/long_sum.h"
 #include "cc/base/polynomial.h"
 #include "cc/cpu/isa.h"
 
@@ -25,6 +26,8 @@ namespace {
 
 constexpr Isa kIsa = static_cast<Isa>(JAXLP_ISA);
 constexpr int kLanes = 4 << Min(JAXLP_ISA, JAXLP_AVX512);
+// How many floats a vector can sum with one chain in each lane.
+constexpr int64_t kStretch = kLongestChain * kLanes;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

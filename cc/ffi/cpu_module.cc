@@ -87,7 +87,7 @@ PYBIND11_MODULE(_cpu, module) {
         module,
         std::array{Target{"jaxlp_linear_forward", Handle<Bf16Backend, DecodeLinearForward>},
                    Target{"jaxlp_linear_backward", Handle<Bf16Backend, DecodeLinearBackward>}});
-    module.attr("logits_block") = loss::kBlock;
+    module.attr("logits_block") = loss::kLogitsBlock;
     module.def("linear_scratch_bytes", [](int64_t tokens, int64_t depth, int64_t width) {
       return loss::Scratch(tokens, depth, width).bytes;
     });

@@ -29,7 +29,7 @@ inline std::pair<loss::Projection, loss::Rows> DecodeProjection(Operands& call,
 
 inline void DecodeBuffers(const Operand& logits, const Operand& scratch, const loss::Rows& rows,
                           loss::Projection& projection) {
-  projection.logits = logits.Vector<float>(RoundUp(rows.width, loss::kBlock) * rows.count);
+  projection.logits = logits.Vector<float>(RoundUp(rows.width, loss::kLogitsBlock) * rows.count);
   const int64_t bytes = loss::Scratch(rows.count, projection.depth, rows.width).bytes;
   projection.scratch = reinterpret_cast<char*>(scratch.Vector<uint8_t>(bytes, /*alignment=*/16));
 }

@@ -15,7 +15,7 @@ struct Scanner {
 
   const loss::Softmax& softmax;
   const loss::TangentArgs* tangents;
-  Kept kept;
+  KeptExponentials kept;
 
   __attribute__((noinline)) void Add(Partial& partial, Span block) const {
     float* exponentials = kept.exponentials ? kept.exponentials + block.begin : nullptr;
@@ -111,7 +111,8 @@ class WithGradient {
     const int64_t vectors = keeps ? CeilDiv(padded + CeilDiv(classes, kBlock), kLanes) : 0;
     const Segments segments(rows_, classes);
     ForEachWholeRow(pool, rows_, vectors, [&](int32_t row, float* own) {
-      const Scanner<false> scanner = {softmax_, nullptr, keeps ? Kept{own, own + padded} : Kept{}};
+      const Scanner<false> scanner = {
+          softmax_, nullptr, keeps ? KeptExponentials{own, own + padded} : KeptExponentials{}};
       Partial<false> total;
       ScanRow(scanner, rows_, segments, row, total);
       const Cotangents cotangents = Finish(row, total);

@@ -97,7 +97,7 @@ JAXLP_INLINE float GradientOfClass(const Rows& rows, SumSet pulled, const Cotang
 }
 
 // The exponentials of one row, from the pass for its sums to the pass for its gradient.
-struct Kept {
+struct KeptExponentials {
   float* exponentials;
   float* shifts;  // What each block's are measured from.
 };
@@ -136,7 +136,7 @@ class GradientWriter {
 
   // A whole row, from what `AddBlock` kept. With smoothing or targets, every weight and slope must
   // be 1.
-  void FromKept(const Cotangents& cotangents, int32_t row, Kept kept) const {
+  void FromKept(const Cotangents& cotangents, int32_t row, KeptExponentials kept) const {
     const loss::Element<Scalar> unit = {cotangents.s, /*below=*/0, /*e=*/0, /*weight=*/1,
                                         /*mass=*/1};
     const Vec offset = M::Splat(cotangents.sums.Pull(pulled_ & loss::kSmoothingSums, unit));

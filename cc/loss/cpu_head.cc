@@ -14,7 +14,7 @@ namespace {
 using loss::kWave;
 using loss::Scratch;
 
-constexpr int64_t kColumns = loss::kBlock;
+constexpr int64_t kColumns = loss::kLogitsBlock;
 // Tokens whose logits are multiplied at once, and are then still in L2 for their sums.
 constexpr int64_t kTokenGroup = 192;
 // Every task here is worth a thread.

@@ -109,7 +109,6 @@ class PairBlock {
   // Calls `body(begin, end)` for stretches of the block that each lane can sum in one chain.
   template <typename Body>
   JAXLP_INLINE void ForEachStretch(Body body) const {
-    constexpr int64_t kStretch = kLongestChain * kLanes;
     for (int64_t begin = 0; begin < length_; begin += kStretch)
       body(begin, Min(begin + kStretch, length_));
   }

@@ -15,14 +15,14 @@
 namespace jaxlp::loss {
 
 // The rows of both sides differ only in their logits, type, width, scale and cap.
-struct Side {
+struct Distribution {
   Rows rows;
   const float* max;    // At least the row's own.
   const float* total;  // It may be a few roundings off.
 };
 
 struct Pair {
-  Side student, teacher;
+  Distribution student, teacher;
   float beta;  // In [0, 1).
 };
 
@@ -52,7 +52,7 @@ struct DivergenceGradientArgs {
   bool of_other;  // The teacher's instead of the student's.
   Gradient gradient;
 
-  JAXLP_INLINE const Side& Moving() const { return of_other ? pair.teacher : pair.student; }
+  JAXLP_INLINE const Distribution& Moving() const { return of_other ? pair.teacher : pair.student; }
   JAXLP_INLINE const float* MovingPull() const { return of_other ? other_pull : pull; }
 };
 

@@ -12,9 +12,9 @@
 namespace jaxlp::loss {
 
 // Columns of logits a block, a multiple of both sides of the register tile.
-inline constexpr int64_t kBlock = 192;
+inline constexpr int64_t kLogitsBlock = 192;
 // The backward kernel keeps this many blocks of the gradient, then adds them to the hidden states'.
-inline constexpr int64_t kWave = 16 * kBlock;
+inline constexpr int64_t kWave = 16 * kLogitsBlock;
 // The length of the sums that one pass over packed operands covers, so that these stay in L2.
 inline constexpr int64_t kPass = 1024;
 inline constexpr int64_t kPanel = 64;
@@ -26,7 +26,7 @@ struct Projection {
   const BF16* head;    // [width, depth], or the transpose
   bool head_transposed;
   int32_t depth;  // Even.
-  float* logits;  // [blocks, tokens, kBlock]
+  float* logits;  // [blocks, tokens, kLogitsBlock]
   char* scratch;
 };
 
@@ -48,7 +48,7 @@ struct BackwardArgs {
 
 // Where the parts of the scratch buffer start, in bytes.
 struct Scratch {
-  static constexpr int64_t kPerWorker = kBlock * kPass * sizeof(BF16);
+  static constexpr int64_t kPerWorker = kLogitsBlock * kPass * sizeof(BF16);
   static constexpr int64_t kPartialBytes = 16;
   // Rows that are a power of two apart would share a few sets of the cache.
   static constexpr int64_t kGradientStride = kWave + 32;
@@ -61,7 +61,7 @@ struct Scratch {
     gradient = hidden + padded_tokens * padded_depth * sizeof(BF16);
     head = gradient + padded_tokens * kGradientStride * sizeof(BF16);
     bytes = Max<int64_t>(head + kWave * padded_depth * sizeof(BF16),
-                         partials + CeilDiv(width, kBlock) * tokens * kPartialBytes);
+                         partials + CeilDiv(width, kLogitsBlock) * tokens * kPartialBytes);
   }
 };
 

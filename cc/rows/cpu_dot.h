@@ -7,9 +7,6 @@
 namespace jaxlp::cpu {
 namespace {
 
-// The columns whose products each lane can sum in one chain.
-constexpr int64_t kStretch = kLongestChain * kLanes;
-
 // The sum of `add(i, count, sum)`'s terms over the vectors of a row.
 template <typename Add>
 JAXLP_INLINE float SumAlongRow(int64_t width, Add add) {

@@ -114,6 +114,17 @@ class Dual(TwoModes):
         return Mapped(mapped | unmapped, unmapped=unmapped)
 
 
+def may_meet_a_known_one(x: Array) -> bool:
+    """Whether a sum computed from `x` could get a cotangent that `is_one`, in a compiled program.
+
+    Inside an inner `jit` or a loop, cotangents are arguments. And eager code would have nothing to
+    remove a gradient that was found early and then not used.
+    """
+    if not isinstance(x, jax.core.Tracer) or isinstance(x, pe.DynamicJaxprTracer):
+        return False
+    return x.to_concrete_value() is None
+
+
 def is_one(cotangent: Array) -> bool:
     """Whether it is known to be 1 when tracing, as the cotangent that `grad` starts from is."""
     if not isinstance(cotangent, jax.core.Tracer):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.modes import may_meet_a_known_one
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
 from jaxlp._core.types import F64, Arrays, omit, pick
@@ -108,7 +109,8 @@ def cross_entropy(
       - An ignored token has a loss and derivatives of exactly 0, whatever its row and label hold.
       - Any other label outside `[0, K)` gives a NaN loss, and a NaN gradient for its row.
       - A logit of `-inf` masks its class, also under a cap. The loss is `+inf` if the label, the
-        smoothing or a soft target gives that class any weight.
+        smoothing or a soft target gives that class any weight. So it has no derivative in
+        `label_smoothing`, even at 0.
       - A NaN or `+inf` in `z`, or a row that is all `-inf`, gives NaN.
 
     Example:
@@ -137,7 +139,7 @@ def cross_entropy(
     )
     source = tokens.source
     whole_rows = source.projection is None and not source.classes.axes
-    if whole_rows and options.reduction != "none" and isinstance(source.rows, jax.core.Tracer):
+    if whole_rows and options.reduction != "none" and may_meet_a_known_one(source.rows):
         return _in_one_pass(tokens, options)
     return _loss(tokens, options)
 

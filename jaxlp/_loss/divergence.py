@@ -10,6 +10,7 @@ from jax.core import min_dim
 
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.body import KEPT, VOCABULARY, Chunk, Derivative, DTypes, origin
+from jaxlp._core.modes import may_meet_a_known_one
 from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.specs import mesh_of, resharded, spec_of, with_spec
 from jaxlp._core.total import TOTAL
@@ -83,8 +84,8 @@ def divergence(
     reduction = check_reduction(reduction)
     sides = tokens.source, other
     whole_rows = all(side.projection is None and not side.classes.axes for side in sides)
-    is_traced = any(isinstance(side.rows, jax.core.Tracer) for side in sides)
-    if whole_rows and reduction != "none" and is_traced:
+    may_pay = any(may_meet_a_known_one(side.rows) for side in sides)
+    if whole_rows and reduction != "none" and may_pay:
         return _in_one_pass(tokens, other, beta, reduction)
     return _divergence(tokens, other, beta, reduction)
 

@@ -8,10 +8,9 @@ import jaxlp
 from tests import oracle, support
 from tests.allowances import changes_sign
 from tests.loss.softmax_calls import SOFTMAX_KERNELS
-from tests.support import BF16, DTYPES, F16, F32
+from tests.support import APIS, BF16, DTYPES, F16, F32
 
 INF, NAN = np.inf, np.nan
-APIS = (jaxlp, jaxlp.reference)
 KERNELS = ("softmax", "divergence", "divergence_tangent", "divergence_gradient")
 
 

@@ -87,6 +87,21 @@ class OnePassTest(support.TestCase):
         self.assert_close(losses, [each.loss for each in map(oracle.CrossEntropy, logits, labels)])
         self.assert_close(gradient, oracle.CrossEntropy(logits, labels).gradient())
 
+    @parameterized.product(
+        [
+            {"loss": jaxlp.cross_entropy, "has_labels": True},
+            {"loss": jaxlp.cross_entropy, "has_labels": False},
+            {"loss": jaxlp.divergence, "has_labels": False},
+        ],
+        wrap=[False, True],
+    )
+    def test_no_early_gradient_without_an_outer_jit(self, loss, has_labels, wrap):
+        logits = jnp.asarray(self.normal((4, 500)))
+        other = jnp.zeros(4, int) if has_labels else jnp.abs(logits)
+        _, pull = jax.vjp(lambda x: (jax.jit(loss) if wrap else loss)(x, other), logits)
+        kept = [x for x in jax.tree.leaves(pull) if x.shape == logits.shape]
+        self.assertLen(kept, 1 if has_labels else 2)
+
     def test_mapped_and_scanned_gradients(self):
         logits, labels = self.normal((2, 3, 50), BF16), self.integers((2, 3), 50)
         step = jax.value_and_grad(jaxlp.cross_entropy)

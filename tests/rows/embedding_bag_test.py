@@ -10,9 +10,10 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
-from tests.support import BF16, DTYPES, F32
+from tests.support import APIS, BF16, DTYPES, F32
 
-APIS, MODES, NAN = (jaxlp, jaxlp.reference), ("sum", "mean", "max", "sqrtn"), np.nan
+MODES = ("sum", "mean", "max", "sqrtn")
+NAN = np.nan
 TABLE = np.array([[1], [2], [4]], F32)
 
 

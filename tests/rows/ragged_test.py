@@ -8,9 +8,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
-from tests.support import BF16, F32
-
-APIS = (jaxlp, jaxlp.reference)
+from tests.support import APIS, BF16, F32
 
 
 class RaggedTest(support.TestCase):
