@@ -172,5 +172,18 @@ JAXLP_INLINE void ForEachVector(int64_t begin, int64_t end, Body body) {
   if (index < end) body(index, static_cast<int>(end - index));
 }
 
+// Stores `value_at(index, count)` for each vector of [0, length). See `StoreTwo` for the values.
+template <typename T, typename ValueAt>
+JAXLP_INLINE void StoreEach(T* to, int64_t length, ValueAt value_at) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= length; i += 2 * kLanes)
+    StoreTwo(to + i, value_at(i, Whole{}), value_at(i + kLanes, Whole{}));
+  if (i + kLanes <= length) {
+    Store(to + i, value_at(i, Whole{}));
+    i += kLanes;
+  }
+  if (const int rest = length - i; rest > 0) Store(to + i, value_at(i, rest), rest);
+}
+
 }  // namespace
 }  // namespace jaxlp::cpu

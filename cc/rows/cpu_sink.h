@@ -47,7 +47,7 @@ class StoreSink final : public Sink {
       for (int k = 0; k < count; ++k) {
         auto* const to = to_.At<decltype(out)>(rows[k]);
         const float* const from = sums + k * width;
-        ForEachVector(0, width, [=](int64_t i, auto n) { Store(to + i, Load(from + i, n), n); });
+        StoreEach(to, width, [=](int64_t i, auto count) { return Load(from + i, count); });
       }
     });
   }

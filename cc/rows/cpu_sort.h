@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "cc/cpu/memory.h"
 #include "cc/cpu/threads.h"
 #include "cc/rows/args.h"
 
@@ -16,12 +17,17 @@ inline int64_t SortTileLength(int64_t count) {
 // Each has its own counters.
 inline int64_t SortTiles(int64_t count) { return CeilDiv(count, SortTileLength(count)); }
 
+inline void AdviseHugePages(rows::SortSpace space, int64_t count) {
+  cpu::AdviseHugePages(space.entries, 2 * count * sizeof(rows::Entry));
+}
+
 // Sorts `entry_at(i)` for i in [0, count), whose rows are in [0, rows]. Returns where they lie.
 template <typename EntryAt>
 const rows::Entry* SortEntries(Pool& pool, rows::SortSpace space, int64_t count, int32_t rows,
                                EntryAt entry_at) {
   using namespace rows;
   const int64_t length = SortTileLength(count), tiles = SortTiles(count);
+  AdviseHugePages(space, count);
   Entry *from = space.entries, *to = from + count;
   const auto for_each_tile = [&](auto visit) {
     ParallelFor(pool, tiles, length * sizeof(Entry), [&](int64_t begin, int64_t end) {

@@ -130,6 +130,7 @@ void StepTable(Pool& pool, const StepArgs& args, const TableWork& work) {
 template <Isa>
 void Run(Pool& pool, const StepArgs& args) {
   if (args.pool.entry_count == 0) return;
+  AdviseHugePages(args.sort, args.pool.entry_count);
   std::vector<TableWork> tables = FindTables(args.pool.features);
   const std::vector<int32_t> counters = ShareScratch(args, tables);
   // A table with much of the work gets all the threads, which would otherwise wait for it.

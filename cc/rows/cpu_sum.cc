@@ -29,8 +29,8 @@ class AddSink final : public Sink {
   JAXLP_INLINE void AddRow(int32_t row, const float* sums) const {
     Out* const to = to_.At<Out>(row);
     const auto add = [&](auto round) {
-      ForEachVector(0, to_.width, [&](int64_t i, auto count) {
-        Store(to + i, round(Load(to + i, count) + Load(sums + i, count), i), count);
+      StoreEach(to, to_.width, [&](int64_t i, auto count) {
+        return round(Load(to + i, count) + Load(sums + i, count), i);
       });
     };
     if (!seeds_ || std::is_same_v<Out, float>) return add([](Vec total, int64_t) { return total; });
