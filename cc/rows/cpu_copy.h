@@ -39,19 +39,23 @@ class RowCopier {
         StreamLine(to + at, from + at);
       }
     } else {
-      for (int64_t at = 0; at < bytes; at += kCacheLine) {
+      const int64_t last = bytes - kCacheLine;  // This line may overlap the one before.
+#pragma GCC unroll 2
+      for (int64_t at = 0; at < last; at += kCacheLine) {
         Prefetch(upcoming, at);
-        const int64_t line = Min(at, bytes - kCacheLine);  // The last may overlap the one before.
-        CopyLine(to + line, from + line);
+        CopyLine(to + at, from + at);
       }
+      Prefetch(upcoming, last);
+      CopyLine(to + last, from + last);
     }
   }
 
  private:
   static constexpr int64_t kBytesAhead = 8 << 10;
   // A result this large does not stay in the cache. Streaming it past saves reading each line
-  // before it is overwritten, which is a third of the traffic.
-  static constexpr int64_t kLeastStreamedBytes = 16 << 20;
+  // before it is overwritten, which is a third of the traffic. A smaller one is written faster
+  // into the cache, where its reader then finds it.
+  static constexpr int64_t kLeastStreamedBytes = 32 << 20;
 
   JAXLP_INLINE static void CopyLine(char* to, const char* from) {
     for (size_t at = 0; at < kCacheLine; at += sizeof(Words)) {

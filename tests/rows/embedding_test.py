@@ -87,7 +87,7 @@ class EmbeddingTest(support.TestCase):
         self.assert_same(*pull(jnp.ones((4096, 8), BF16)), [8 * [4096], 8 * [0]])
 
     def test_result_that_is_written_past_the_cache(self):
-        table, ids = self.normal((9, 512)), self.integers(8192, 11) - 1
+        table, ids = self.normal((9, 512)), self.integers(16384, 11) - 1  # 32 MiB.
         rows = jaxlp.embedding(table, ids, padding_idx=-1)
         np.testing.assert_array_equal(rows, oracle.embedding(table, ids, -1).astype(F32))
 
