@@ -93,9 +93,6 @@ class TestCase(parameterized.TestCase):
         other_kernels = os.environ.get("JAXLP_TEST_EMULATOR") or os.environ.get("JAXLP_CPU_ISA")
         if other_kernels and "jaxlp.reference" in self.id():  # The id shows a test's parameters.
             self.skipTest("the reference runs no kernels")
-        half = os.environ.get("JAXLP_TEST_HALF")  # 0 or 1, for a run with no time for all.
-        if half and self.seed % 2 != int(half):
-            self.skipTest("it is in the other half")
         quick = not self.optimized and jax.default_backend() == "cpu"
         jax.config.update("jax_disable_most_optimizations", quick)
 
