@@ -11,14 +11,12 @@ from jaxlp._core import backends, chunk_size
 from jaxlp._loss import on_rows
 
 _PRODUCTS = "jaxlp._core.backends.cpu_products"
-_CPU_HANDLERS = "jaxlp._core.backends.cpu.handlers"
 _FEW_CLASSES = "jaxlp._loss.on_rows.FEW_CLASSES"
 _CHUNK_BYTES = "jaxlp._core.chunk_size._GPU_BYTES"
 _FEWEST_TOKENS = "jaxlp._core.chunk_size._GPU_FEWEST"
 _PACKING_WORK = "jaxlp._core.chunk_size.GPU_PACKING_WORK"
 _TAIL_PARTS = "jaxlp._core.chunk_size.GPU_TAIL_PARTS"
 _NEVER = 2**62
-_FUSED_TARGETS = {"jaxlp_linear_forward", "jaxlp_linear_backward"}
 
 
 @contextlib.contextmanager
@@ -34,18 +32,11 @@ def applied(settings: Settings) -> Iterator[None]:
 
 def for_products() -> dict[str, Settings]:
     """Who multiplies on a CPU."""
-    handlers = backends.cpu.handlers
-    if DEVICE != "cpu" or "jaxlp_head_product" not in handlers:
+    if DEVICE != "cpu" or "jaxlp_head_product" not in backends.cpu.handlers:
         return {}
-    found: dict[str, Settings] = {}
     if backends.cpu_products == "jaxlp":
-        found["jaxlp with XLA's products"] = {_PRODUCTS: "xla"}
-    else:
-        found["jaxlp with its own products"] = {_PRODUCTS: "jaxlp"}
-    if _FUSED_TARGETS & handlers.keys():
-        unfused = {name: handlers[name] for name in handlers.keys() - _FUSED_TARGETS}
-        found["jaxlp unfused"] = {_PRODUCTS: "jaxlp", _CPU_HANDLERS: unfused}
-    return found
+        return {"jaxlp with XLA's products": {_PRODUCTS: "xla"}}
+    return {"jaxlp with its own products": {_PRODUCTS: "jaxlp"}}
 
 
 def for_chunks(any_ignored: bool) -> dict[str, Settings]:

@@ -74,7 +74,7 @@ class ReportTest(absltest.TestCase):
 
     def test_losses_and_ties_are_listed_against_the_fastest_peer(self):
         rows = {
-            "won": row(others={"jaxlp unfused": 0.5}),
+            "won": row(others={"jaxlp in larger chunks": 0.5}),
             "tied": row(others={"PyTorch": 1.1}),
             "lost": row(others={"PyTorch": 0.9, "Liger": 0.5}),
         }
@@ -124,14 +124,14 @@ class ReportTest(absltest.TestCase):
                 records.merged(old, new | change)
 
     def test_tables_show_missing_peers_and_count_no_alternative_as_one(self):
-        wall = row("k", {"jaxlp unfused": 0.5}, missing={"Liger": "not installed"})
+        wall = row("k", {"jaxlp in larger chunks": 0.5}, missing={"Liger": "not installed"})
         kernels = {"kernels": "k", "contenders": {"jaxlp": {"seconds": 0.25, "launches": 3}}}
         timed = {"": {"a": row("k", {"jaxlp": 2})}, "n=1": {"a": row("k", {"jaxlp": 3})}}
         text = raw.tables(results({"a": wall}, kernel_times={"a": kernels}, plans=timed))
         self.assertIn("| a | 1000 | 50% | 0.0 | 0 | 3.00 |  | missing |", text)
         self.assertIn("not installed", text)
         self.assertIn("| a | 1000 | 250 | 3 |", text)
-        self.assertIn("| a | jaxlp unfused | 0.50 |", text)
+        self.assertIn("| a | jaxlp in larger chunks | 0.50 |", text)
         self.assertIn("| a | `JAXLP_CUDA_PLAN=n=1` | 1.50 |", text)
 
 

@@ -14,7 +14,6 @@ from tests import support
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")
 # Other tests reach no code of an instruction set that these do not.
 ARITHMETIC = "not reference and not handler_checks"
-COSTS = ("tests/operations/costs_test.py", "-k", "linear")
 PYPROJECT = tomllib.loads((support.ROOT / "pyproject.toml").read_text())
 
 
@@ -32,10 +31,9 @@ class EachInstructionSetTest(support.TestCase):
     def test_kernels(self, isa):
         self.run_tests_on(isa, *support.KERNEL_TESTS, "-k", ARITHMETIC)
 
-    @parameterized.parameters("baseline", "avx2")
-    def test_costs(self, isa):
-        """The baseline leaves the products to XLA. Only AVX512-BF16 compiles as AVX2 does not."""
-        self.run_tests_on(isa, *COSTS)
+    def test_costs_on_the_baseline(self):
+        """It leaves the products to XLA. The other instruction sets all compile alike."""
+        self.run_tests_on("baseline", "tests/operations/costs_test.py", "-k", "linear")
 
 
 class VariantsTest(support.TestCase):

@@ -5,7 +5,6 @@
 #include "cc/cpu/threads.h"
 #include "cc/loss/args.h"
 #include "cc/loss/divergence_args.h"
-#include "cc/loss/head_args.h"
 #include "cc/loss/product_args.h"
 #include "cc/loss/top_k_args.h"
 #include "cc/rows/bags.h"
@@ -62,10 +61,6 @@ void Run(Pool& pool, const loss::TopKArgs& args);
 // Not for Isa::kBaseline, where XLA multiplies.
 template <Isa>
 void Run(Pool& pool, const loss::ProductArgs& args);
-
-// These need Isa::kAvx512Bf16.
-void RunWithBf16Products(Pool& pool, const loss::ForwardArgs& args);
-void RunWithBf16Products(Pool& pool, const loss::BackwardArgs& args);
 
 template <typename Args>
 void Run([[maybe_unused]] Isa isa, Pool& pool, const Args& args) {

@@ -1,7 +1,6 @@
 #include <cstdlib>
 
 #include "cc/cpu/kernels.h"
-#include "cc/ffi/decode_head.h"
 #include "cc/ffi/decode_product.h"
 #include "cc/ffi/module.h"
 
@@ -43,17 +42,6 @@ struct IsaBackend {
   }
 };
 
-struct Bf16Backend {
-  using Context = xla::ThreadPool;
-
-  template <typename Args>
-  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
-    XlaPool pool(threads);
-    cpu::RunWithBf16Products(pool, args);
-    return xla::Error::Success();
-  }
-};
-
 template <cpu::Isa kIsa>
 void AddProduct(pybind11::module_& module) {
   AddHandlers(module,
@@ -81,17 +69,7 @@ PYBIND11_MODULE(_cpu, module) {
 #ifdef __x86_64__
   if (CpuBackend::isa == cpu::Isa::kAvx2) AddProduct<cpu::Isa::kAvx2>(module);
   if (CpuBackend::isa == cpu::Isa::kAvx512) AddProduct<cpu::Isa::kAvx512>(module);
-  if (CpuBackend::isa == cpu::Isa::kAvx512Bf16) {
-    AddProduct<cpu::Isa::kAvx512Bf16>(module);
-    AddHandlers(
-        module,
-        std::array{Target{"jaxlp_linear_forward", Handle<Bf16Backend, DecodeLinearForward>},
-                   Target{"jaxlp_linear_backward", Handle<Bf16Backend, DecodeLinearBackward>}});
-    module.attr("logits_block") = loss::kLogitsBlock;
-    module.def("linear_scratch_bytes", [](int64_t tokens, int64_t depth, int64_t width) {
-      return loss::Scratch(tokens, depth, width).bytes;
-    });
-  }
+  if (CpuBackend::isa == cpu::Isa::kAvx512Bf16) AddProduct<cpu::Isa::kAvx512Bf16>(module);
 #endif
   module.attr("variant") = cpu::NameOf(CpuBackend::isa);
   module.attr("has_amx") = cpu::HasAmx();

@@ -4,10 +4,6 @@
 #include "cc/cpu/convert.h"
 #include "cc/cpu/memory.h"
 
-#if JAXLP_ISA == JAXLP_AVX512_BF16
-#include "cc/loss/cpu_matmul.h"
-#endif
-
 namespace jaxlp::cpu {
 namespace {
 
@@ -28,8 +24,27 @@ struct Tile {
   bool add;  // The sums hold those of earlier passes.
 };
 
-template <int kRows, int kVectors>
-JAXLP_INLINE void MultiplyFloats(const Tile& tile) {
+// The two kinds of word, and how each is multiplied.
+struct FloatWords {
+  static JAXLP_INLINE Vec Splat(const float* word) { return Arithmetic::Splat(*word); }
+  static JAXLP_INLINE Vec Fma(Vec a, Vec b, Vec sum) { return Arithmetic::Fma(a, b, sum); }
+};
+
+#if JAXLP_ISA == JAXLP_AVX512_BF16
+struct PairWords {
+  static JAXLP_INLINE Vec Splat(const float* word) {
+    int32_t pair;
+    memcpy(&pair, word, sizeof(pair));
+    return Vec(_mm512_set1_epi32(pair));
+  }
+  static JAXLP_INLINE Vec Fma(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+#endif
+
+template <typename Kind, int kRows, int kVectors>
+JAXLP_INLINE void MultiplyInRegisters(const Tile& tile) {
   Vec sums[kRows][kVectors] = {};
 #pragma GCC unroll 6
   for (int i = 0; i < kRows; ++i) {
@@ -42,9 +57,9 @@ JAXLP_INLINE void MultiplyFloats(const Tile& tile) {
     for (int j = 0; j < kVectors; ++j) right[j] = Load(tile.panel + k * kPanelColumns + j * kLanes);
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
-      const Vec left = Arithmetic::Splat(tile.strip[i * tile.strip_stride + k]);
+      const Vec left = Kind::Splat(tile.strip + i * tile.strip_stride + k);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = Arithmetic::Fma(left, right[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = Kind::Fma(left, right[j], sums[i][j]);
     }
   }
   const Tile out = tile;  // Or every store would make the compiler read the fields again.
@@ -59,29 +74,20 @@ JAXLP_INLINE void MultiplyFloats(const Tile& tile) {
 }
 
 // Tiles are not inlined, so that their loops have all the registers to themselves.
-__attribute__((noinline)) inline void MultiplyFloatTile(const Tile& tile) {
+template <typename Kind>
+__attribute__((noinline)) void MultiplyTile(const Tile& tile) {
   constexpr int kFewRows = 4;  // With fewer, each sum would only wait for its last addition.
-  if (tile.columns <= kLanes) return MultiplyFloats<kStripRows, 1>(tile);
-  if (tile.rows <= kFewRows) return MultiplyFloats<kFewRows, kPanelVectors>(tile);
-  MultiplyFloats<kStripRows, kPanelVectors>(tile);
+  if (tile.columns <= kLanes) return MultiplyInRegisters<Kind, kStripRows, 1>(tile);
+  if (tile.rows <= kFewRows) return MultiplyInRegisters<Kind, kFewRows, kPanelVectors>(tile);
+  MultiplyInRegisters<Kind, kStripRows, kPanelVectors>(tile);
 }
-
-#if JAXLP_ISA == JAXLP_AVX512_BF16
-__attribute__((noinline)) inline void MultiplyPairTile(const Tile& tile) {
-  static_assert(kStripRows == kTileRows && kPanelColumns == kPanel);
-  const Matrix strip = {reinterpret_cast<const BF16*>(tile.strip), 2 * tile.strip_stride, tile.rows,
-                        2 * tile.words};
-  MultiplyTile(strip, reinterpret_cast<const uint32_t*>(tile.panel),
-               {tile.sums, tile.sums_stride, tile.columns}, tile.add);
-}
-#endif
 
 // With `pairs`, words are pairs of bf16, which only AVX512-BF16 multiplies.
 JAXLP_INLINE void MultiplyWords(const Tile& tile, [[maybe_unused]] bool pairs) {
 #if JAXLP_ISA == JAXLP_AVX512_BF16
-  if (pairs) return MultiplyPairTile(tile);
+  if (pairs) return MultiplyTile<PairWords>(tile);
 #endif
-  MultiplyFloatTile(tile);
+  MultiplyTile<FloatWords>(tile);
 }
 
 }  // namespace

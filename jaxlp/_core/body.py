@@ -35,14 +35,12 @@ class Chunk:
     Attributes:
       vocabulary: the devices that split it each run the body, and their results are added up.
       derivatives: those of the body that the loop is taking, first to last.
-      packed: kept tokens come first, and the others hold zeros.
       final: the results that nothing more is added to, so that they can be rounded at once.
     """
 
     shard: Shard
     vocabulary: Split
     derivatives: Sequence["Derivative"]
-    packed: bool
     final: DTypes
 
     @property

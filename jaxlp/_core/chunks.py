@@ -47,13 +47,13 @@ def run(
         return all_tokens and all_examples and all_entries
 
     final = {name: dtype for name, dtype in body.results.items() if is_final(name)}
-    chunk = Chunk(shard, vocabulary, body.derivatives, packed, final)
+    chunk = Chunk(shard, vocabulary, body.derivatives, final)
     prepared = {name: body.prepare(chunk, name, array) for name, array in x.items()}
     prepared[KEPT] = shard.unpad(x[KEPT], leading, False)
     for name, array in prepared.items():
         sizes.update(zip(axes[name], array.shape, strict=True))
 
-    plan = _Plan(body, chunk, axes, sizes, per_token, tokens, size)
+    plan = _Plan(body, chunk, axes, sizes, per_token, tokens, size, packed)
     results = plan.over_examples(examples, prepared, {})
     # This takes off what `prepare` added.
     return {n: jax.lax.slice(y, (0,) * y.ndim, shard.shape(axes[n])) for n, y in results.items()}
@@ -67,6 +67,7 @@ class _Plan:
       per_token: the arrays that are cut into chunks.
       tokens: the axes that they are cut along.
       size: of a chunk.
+      packed: the chunks are made of the kept tokens alone.
     """
 
     body: Body
@@ -76,6 +77,7 @@ class _Plan:
     per_token: tuple[str, ...]
     tokens: Axes
     size: Size
+    packed: bool
 
     def over_examples(self, examples: Axes, x: Arrays, totals: Arrays) -> Arrays:
         if not examples:
@@ -109,7 +111,7 @@ class _Plan:
             results = self._step(flat(x), flat(totals))
         else:
             start = flat(self._zeros(x, self.body.results)) | omit(totals, self.per_token)
-            loop = self._over_kept_tokens if self.chunk.packed else self._over_slices
+            loop = self._over_kept_tokens if self.packed else self._over_slices
             results = loop(flat(x), start)
             results = added(results, flat(pick(totals, self.per_token)))
         rows = pick(results, self.per_token)

@@ -11,11 +11,9 @@ from jaxlp._core.arithmetic import scaled
 from jaxlp._core.body import KEPT, TOKENS, Body, Chunk, Derivative, added
 from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.specs import varying_axes, varying_over
-from jaxlp._core.types import BF16, F16, Arrays, omit, pick, sum_dtype
-from jaxlp._loss import fused
+from jaxlp._core.types import F16, Arrays, omit, pick, sum_dtype
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.products import Products, copies_held, fp16_unit
-from jaxlp._loss.shards import merged
 from jaxlp._loss.softmax import CONSTANTS, SoftmaxGradient, softmax
 from jaxlp._loss.types import FACTORS, PARAMETERS, ROWS, SUMS, Projection, RowOptions
 
@@ -130,26 +128,11 @@ class HeadLoss(HeadBody):
     def of_logits(self, chunk: Chunk, x: Arrays) -> Arrays:
         return self.of_statistics(chunk, x, softmax(x, self.rows_in(chunk)))
 
-    def prepare(self, chunk: Chunk, name: str, array: Array) -> Array:
-        if name == "head" and self._is_fused(chunk):
-            return array.astype(BF16)
-        return super().prepare(chunk, name, array)
-
-    def values(self, chunk: Chunk, x: Arrays) -> Arrays:
-        if not self._is_fused(chunk):
-            return super().values(chunk, x)
-        x = self.harmless(x)
-        statistics, _ = self._fused_forward(chunk, x)
-        return self.finished(chunk, x, self.of_statistics(chunk, x, statistics))
-
     def pull(
         self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
     ) -> tuple[Arrays, Arrays]:
-        if not omit(totals, PARAMETERS):
-            if self._is_fused(chunk):
-                return self._pull_fused(chunk, self.harmless(x), cotangents, totals)
-            if self.in_fp16(chunk) and "targets" not in x:
-                return self._pull_in_fp16(chunk, self.with_logits(chunk, x), cotangents, totals)
+        if self.in_fp16(chunk) and "targets" not in x and not omit(totals, PARAMETERS):
+            return self._pull_in_fp16(chunk, self.with_logits(chunk, x), cotangents, totals)
         return super().pull(chunk, x, cotangents, totals)
 
     def pull_logits(
@@ -160,22 +143,6 @@ class HeadLoss(HeadBody):
         rows = self.rows_in(chunk)
         results, given = self._pull_sums(chunk, x, softmax(x, rows.unrounded), cotangents)
         return results, {"logits": SoftmaxGradient(rows)(**pick(x, ROWS), **given)["d_logits"]}
-
-    def _is_fused(self, chunk: Chunk) -> bool:
-        return not self.rows.around_top and fused.applies(chunk, self.projection)
-
-    def _fused_forward(self, chunk: Chunk, x: Arrays) -> tuple[Arrays, Array]:
-        rows = self.rows_in(chunk)
-        own, logits = fused.Passes(self.projection, rows, x).forward()
-        return merged(own, x, rows, chunk.vocabulary.axes), logits
-
-    def _pull_fused(
-        self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals
-    ) -> tuple[Arrays, Arrays]:
-        statistics, logits = self._fused_forward(chunk, x)
-        results, given = self._pull_sums(chunk, x, statistics, cotangents)
-        passes = fused.Passes(self.projection, self.rows_in(chunk), x)
-        return self.finished(chunk, x, results), passes.backward(logits, given, totals)
 
     def _pull_in_fp16(
         self, chunk: Chunk, x: Arrays, cotangents: Arrays, totals: Totals

@@ -17,8 +17,8 @@ from jaxlp._core.types import F32, INT32, Arrays, Shape, is_symbolic, omit
 from jaxlp._loss import plain
 from jaxlp._loss.types import LABEL_SUMS, SUMS, TANGENT, TARGET_SUMS, RowOptions, Shaping
 
-LABEL_OPERANDS = ("labels", "class_weights", "class_limit", "row_scale")
-_SOFTMAX_OPERANDS = ("logits", *LABEL_OPERANDS, "picks", "targets")
+_LABEL_OPERANDS = ("labels", "class_weights", "class_limit", "row_scale")
+_SOFTMAX_OPERANDS = ("logits", *_LABEL_OPERANDS, "picks", "targets")
 _KERNEL_FACTORS = ("per_nll", "per_lse", "per_lse_squared", "per_logit")
 
 Buffers = dict[str, Buffer | None]
@@ -48,7 +48,7 @@ def class_attributes(options: RowOptions) -> dict[str, object]:
     return {"num_classes": num_classes, **shaping_attributes(options.shaping)}
 
 
-def row_attributes(options: RowOptions) -> dict[str, object]:
+def _row_attributes(options: RowOptions) -> dict[str, object]:
     flags = {"smoothing": options.smoothing, "skip_label": np.int64(options.skip_label)}
     return class_attributes(options) | flags
 
@@ -79,7 +79,7 @@ def _call_softmax(
         target,
         operands=operands_of(x, [*_SOFTMAX_OPERANDS, *more_operands]),
         results=statistics | (more_results or {}) | row_scratch(),
-        attributes=row_attributes(options) | {"around_top": options.around_top},
+        attributes=_row_attributes(options) | {"around_top": options.around_top},
         in_place=in_place,
     )
     return omit(found, ["scratch"])
@@ -131,7 +131,7 @@ def _gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array
         gradient.target,
         operands=operands_of(x, [*_SOFTMAX_OPERANDS, "max", *SUMS]),
         results={"gradient": Buffer(x["logits"].shape, dtype), **row_scratch()},
-        attributes=row_attributes(options)
+        attributes=_row_attributes(options)
         | {"around_top": options.around_top, "of_targets": of == "targets"},
     )
     return found["gradient"]
@@ -139,12 +139,12 @@ def _gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array
 
 def _curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
     cotangents = dict.fromkeys(LABEL_SUMS)
-    names = ["logits", *LABEL_OPERANDS, "max", "d_logits", *TANGENT.joined(cotangents, cotangents)]
+    names = ["logits", *_LABEL_OPERANDS, "max", "d_logits", *TANGENT.joined(cotangents, cotangents)]
     found = call(
         curvature.target,
         operands=operands_of(x, names),
         results={"curvature": Buffer(x["logits"].shape, dtype), **row_scratch()},
-        attributes=row_attributes(options),
+        attributes=_row_attributes(options),
     )
     return found["curvature"]
 

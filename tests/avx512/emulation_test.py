@@ -38,9 +38,6 @@ class KernelsTest(support.TestCase):
             sys.executable, "-m", "pytest", "-x", *tests, *selection, JAXLP_CPU_ISA=isa
         )
 
-    def test_costs_with_the_fused_kernels(self):
-        self.assert_succeeds(sys.executable, "-m", "pytest", *variants_test.COSTS)
-
 
 if __name__ == "__main__":
     absltest.main()

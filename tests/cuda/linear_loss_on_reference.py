@@ -6,4 +6,4 @@ from tests.loss import linear_cross_entropy_test
 
 class OnReferenceTest(linear_cross_entropy_test.LinearCrossEntropyTest):
     def check(self, *arrays, **options):
-        super().check(*arrays, **options | {"api": jaxlp.reference, "fused": None})
+        super().check(*arrays, **options | {"api": jaxlp.reference})

@@ -6,11 +6,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
-from jaxlp._core import backends
 from tests import oracle, support
 from tests.support import BF16, DTYPES, F16, F32
 
-FUSED = jax.default_backend() == "cpu" and backends.cpu.variant == "avx512_bf16"
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
 
 
@@ -36,7 +34,6 @@ class LinearCrossEntropyTest(LinearTestCase):
         api=jaxlp,
         layout="vd",
         chunk_size=None,
-        fused=None,
         return_aux=False,
         **options,
     ):
@@ -72,11 +69,7 @@ class LinearCrossEntropyTest(LinearTestCase):
             self.assertEmpty(kernels)
         else:
             self.assertContainsSubset({"softmax_with_tangent", *support.product_kernels()}, kernels)
-            self.assertTrue(
-                kernels & {"softmax_gradient", "softmax_with_gradient", "linear_backward"}
-            )
-        if fused is not None:
-            self.assertEqual("linear_backward" in kernels, fused and FUSED)
+            self.assertTrue(kernels & {"softmax_gradient", "softmax_with_gradient"})
         value, aux, d_value, actual = lowered.compile()(point, tangents, cotangent, labels)
         self.assert_close(value, exact.loss, dtype=F32)
         if return_aux:
@@ -119,18 +112,18 @@ class LinearCrossEntropyTest(LinearTestCase):
     @parameterized.product(
         sizes=[
             (1, 2, 3),
-            (7, 63, 191),  # They leave out an odd depth.
-            (193, 66, 193),  # One more than a group of tokens, a panel and a block.
-            (9, 1026, 1030),  # Two passes over the depth.
-            (1027, 30, 70),  # Two passes over the tokens.
-            (12, 32, 3073),  # Two waves.
+            (7, 63, 191),
+            (193, 66, 193),
+            (9, 1026, 1030),
+            (1027, 30, 70),
+            (12, 32, 3073),
         ],
         layout=["vd", "dv"],
     )
     def test_past_each_blocking_threshold(self, sizes, layout):
-        """Of the fused kernels, which run where there is more than one chunk."""
+        """The sanitizer's experiment in `make gpu-check` repeats this test and its data."""
         tokens, depth, width = sizes
-        options = {"chunk_size": tokens, "reduction": "none", "fused": depth % 2 == 0}
+        options = {"chunk_size": tokens, "reduction": "none"}
         self.check(*self.problem((tokens + 1,), depth, width, BF16), layout=layout, **options)
 
     @parameterized.parameters(range(15))

@@ -97,11 +97,7 @@ def scratch(job, *how, plain=False, **options):
 
 
 def products(program):
-    text = program.as_text()
-    count = len(re.findall(r' dot\(|target="jaxlp_(?:head_product|linear_forward)"', text))
-    for results in re.findall(r'= (.*) custom-call\(.*"jaxlp_linear_backward"', text):
-        count += len(re.findall(r"f32\[\d+,\d+\]", results))
-    return count
+    return len(re.findall(r' dot\(|target="jaxlp_head_product"', program.as_text()))
 
 
 class CostTestCase(support.TestCase):

@@ -18,7 +18,6 @@ using __m512i = long long __attribute__((vector_size(64)));
 using __m256bh = uint16_t __attribute__((vector_size(32)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
 using __mmask16 = uint16_t;
-using __mmask32 = uint32_t;
 
 inline constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 inline constexpr int _MM_FROUND_TO_NEG_INF = 1;
@@ -102,9 +101,6 @@ inline __m512 _mm512_maskz_loadu_ps(__mmask16 mask, const void* from) {
 }
 inline __m256i _mm256_maskz_loadu_epi16(__mmask16 mask, const void* from) {
   return LoadMasked<__m256i, uint16_t>(from, mask);
-}
-inline __m512i _mm512_maskz_loadu_epi16(__mmask32 mask, const void* from) {
-  return LoadMasked<__m512i, uint16_t>(from, mask);
 }
 inline void _mm512_mask_storeu_ps(void* to, __mmask16 mask, __m512 v) {
   CopyMasked<float>(to, &v, mask);
