@@ -1,6 +1,6 @@
 """Wall time, and on a GPU the time that the kernels themselves take."""
 
-import itertools
+import random
 import statistics
 import time
 from collections.abc import Mapping
@@ -36,10 +36,15 @@ def _one_round(contender: Contender) -> list[float]:
 
 
 def wall_seconds(contenders: Mapping[str, Contender], rounds: int = ROUNDS) -> dict[str, float]:
-    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
+    """The contenders take turns, so that a slow spell of the machine falls on all of them.
+
+    Their order changes in each round, because a call can be slowed by the contender before it.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _, name in itertools.product(range(rounds), contenders):
-        samples[name] += _one_round(contenders[name])
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
+            samples[name] += _one_round(contenders[name])
     return {name: statistics.median(samples[name]) / contenders[name].copies for name in samples}
 
 
