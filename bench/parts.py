@@ -18,7 +18,7 @@ _IN_SUMMARY = (
     "ragged bags",
     "Adagrad step on 26 tables",
 )
-_SUMMARY_FILES = "zen3", "h100", "h200"
+_SUMMARY_FILES = "zen5", "zen3", "h100", "h200"
 _SUMMARY_TOKENS = 16384
 _SWEEP_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
 
