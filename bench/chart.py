@@ -10,7 +10,7 @@ from bench import records
 from bench.published import KINDS, Machine, Published
 
 _BLUE, _ORANGE = "#2a7ab0", "#d9822b"
-_PEER_COLOURS = _ORANGE, "#3a9a5c", "#c2453a", "#8565b3", "#8c6d4f", "#7f7f7f", "#d36fb0", "#a8a832"
+_PEER_COLOURS = plt.get_cmap("tab10")(range(1, 10))  # All but its blue, which is for jaxlp.
 # For each contender, a figure at each number of tokens.
 Lines = dict[str, dict[int, float]]
 
