@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from examples import text, training
-from examples.gpt2 import UNUSED_ARRAYS, Encoder, check_length, load, load_encoder, locate
+from examples.gpt2 import check_length, load
 from examples.transformer import Params, PlainTransformer, Transformer
-
-__all__ = ["UNUSED_ARRAYS", "Encoder", "load", "load_encoder", "locate", "main", "top_eigenvalue"]
 
 RATE = 5e-5
 

@@ -182,6 +182,28 @@ class RecipesTest(support.TestCase):
             actual = self.run_recipe("distillation", name, student, teacher, self.mask)
             self.assert_close(actual, losses.mean())
 
+    def test_top_k_teacher_with_masked_classes(self):
+        teacher_top, ids = jaxlp.top_k(np.float32([[0, 0, -np.inf, -np.inf]]), 3)
+        student_top = jaxlp.log_probs(np.zeros((1, 4), np.float32), ids).values
+        for name in ("truncated", "teacher_renormalized"):
+            step = jax.value_and_grad(recipes_of("distillation")[name])
+            value, gradient = step(student_top, teacher_top, np.array([True]))
+            self.assert_close(value, np.log(2))
+            self.assert_close(gradient, [[-0.5, -0.5, 0]])
+
+    @parameterized.parameters((0, 1.0), (1, 0.0))
+    def test_accuracy_leaves_out_padding(self, label, expected):
+        batch = np.float32(3 * [[2, 0]]), np.array([label, -1, -1]), np.float32([1, 0, 0])
+        *_, accuracy = self.run_recipe("language_models", "metrics", *batch)
+        self.assert_same(accuracy, expected)
+
+    def test_multi_token_prediction(self):
+        logits = jaxlp.Logits(self.model.x.reshape(2, 2, 6, 3), self.model.head)
+        mask, losses = self.mask.reshape(2, 2, 6), -self.exact_values(self.model).reshape(2, 2, 6)
+        batch = np.where(mask, self.ids.reshape(2, 2, 6), -1), mask, np.float32([1, 0.3])
+        actual = self.run_recipe("language_models", "multi_token", logits, *batch)
+        self.assert_close(actual, losses.mean((1, 2), where=mask) @ [1, 0.3])
+
     def test_retrieval_and_recall(self):
         queries, items, log_q = self.normal((6, 3)), self.normal((20, 3)), self.normal(20)
         clicked = np.array([7, 2, 7, 11, 2, 7])

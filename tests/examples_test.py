@@ -98,10 +98,10 @@ class PretrainedTest(support.TestCase):
         import torch
         import transformers
 
-        from examples import finetune
+        from examples import gpt2
 
         name, sample = "distilbert/distilgpt2", text.read(None)[:500]
-        params, heads, encode = finetune.load(name)
+        params, heads, encode = gpt2.load(name)
         ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name).encode(sample)])
         theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(
             ids, labels=ids
@@ -112,9 +112,9 @@ class PretrainedTest(support.TestCase):
         self.assertAlmostEqual(float(ours), theirs.item(), delta=1e-4)
 
     def test_tokens_are_those_of_gpt2(self):
-        from examples import finetune
+        from examples import gpt2
 
-        encode = finetune.load_encoder(finetune.locate("distilbert/distilgpt2", "tokenizer.json"))
+        encode = gpt2.load_encoder(gpt2.locate("distilbert/distilgpt2", "tokenizer.json"))
         self.assert_same(encode("The dog is a good"), [464, 3290, 318, 257, 922])
 
 

@@ -133,7 +133,8 @@ def _kept(mask, weights):
 
 def _weights(weights, kept, reduction, shares=1):
     weights = np.where(kept, f64(weights), 0)
-    return weights / ((weights * shares).sum() or np.inf) if reduction == "mean" else weights
+    sizes = np.where(weights.real < 0, -weights, weights)
+    return weights / ((sizes * shares).sum() or np.inf) if reduction == "mean" else weights
 
 
 class LogProbs:

@@ -79,6 +79,22 @@ def compilation_cache_in(folder):
         compilation_cache.reset_cache()
 
 
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gets an entry for each program that is compiled or loaded."""
+    events = []
+
+    def listener(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
 def with_dtypes(*cases):
     """Parameterizes a test over `(dtype, *case)`, or over the dtypes alone."""
     return parameterized.parameters(*((d, *case) for d in DTYPES for case in cases or [()]))

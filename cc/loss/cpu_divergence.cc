@@ -73,6 +73,15 @@ void WriteRowWithGradient(const loss::DivergenceWithGradientArgs& args, int32_t 
   });
 }
 
+// A cotangent of 0 times the gradient of an infinite row has left NaNs.
+void ClearUnusedInfinities(const loss::DivergenceGradientArgs& args) {
+  const Rows& rows = args.Moving().rows;
+  for (int32_t row = 0; row < rows.count; ++row) {
+    if (args.cotangent[row] != 0 || args.other_pull[row] != kInfinity) continue;
+    ZeroFrom(0, rows.width, args.gradient.dtype, Span{row, 0, rows.width}.In(args.gradient, rows));
+  }
+}
+
 // One side's operands of the tangent kernel.
 struct Moving {
   bool is_other;
@@ -182,13 +191,15 @@ void Run(Pool& pool, const loss::DivergenceWithGradientArgs& args) {
   const int32_t classes = rows.Classes();
   if (RowGroup::Fits(rows) || AreFewAndLong(rows) || classes > kLongestKept) {
     Run<kIsa>(pool, args.sums);
-    return Run<kIsa>(pool, args.gradient);
+    Run<kIsa>(pool, args.gradient);
+  } else {
+    AdviseHugePages(rows, args.gradient.gradient);
+    const int64_t vectors = CeilDiv(classes, kLanes);
+    ForEachWholeRow(pool, rows, 2 * vectors, [&](int32_t row, float* memory) {
+      WriteRowWithGradient(args, row, {memory, memory + vectors * kLanes});
+    });
   }
-  AdviseHugePages(rows, args.gradient.gradient);
-  const int64_t vectors = CeilDiv(classes, kLanes);
-  ForEachWholeRow(pool, rows, 2 * vectors, [&](int32_t row, float* memory) {
-    WriteRowWithGradient(args, row, {memory, memory + vectors * kLanes});
-  });
+  ClearUnusedInfinities(args.gradient);
 }
 
 template void Run<kIsa>(Pool&, const loss::DivergenceArgs&);

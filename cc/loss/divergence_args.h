@@ -57,6 +57,7 @@ struct DivergenceGradientArgs {
 };
 
 // Both, from one comparison of the classes. The gradient's pulls are those that `sums` writes.
+// An infinite row whose cotangent is 0 gets zeros.
 struct DivergenceWithGradientArgs {
   DivergenceArgs sums;
   DivergenceGradientArgs gradient;

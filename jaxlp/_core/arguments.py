@@ -1,6 +1,5 @@
 """Checks and conversions of the public functions' arguments."""
 
-import dataclasses
 import functools
 import inspect
 import numbers
@@ -38,7 +37,8 @@ def compiled(
 
         @functools.wraps(function)
         def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with jax.disable_jit(False):
+            # The arrays that `traceable` makes have to follow the others to their devices.
+            with jax.disable_jit(False), jax.transfer_guard_device_to_device("allow"):
                 return jitted(*args, **kwargs)
 
         return run
@@ -107,14 +107,24 @@ def _check_reductions(name: str, sharding: jax.NamedSharding) -> None:
 
 
 def real_array(name: str, value: Data) -> Array:
-    array = numeric_array(name, value)
+    return _real(name, numeric_array(name, jax.tree.map(_float_if_too_wide, value)))
+
+
+def _float_if_too_wide(leaf: object) -> object:
+    """With x64 off, JAX would wrap a NumPy integer that needs more than 32 bits."""
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype not in (np.int64, np.uint64):
+        return leaf
+    return leaf if np.all(leaf == leaf.astype(np.int32)) else leaf.astype(F64)
+
+
+def _real(name: str, array: Array) -> Array:
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} must be real; got {array.dtype}")
     return array
 
 
 def float_array(name: str, value: Data) -> Array:
-    array = real_array(name, value)
+    array = _real(name, numeric_array(name, value))
     float_dtype(name, array.dtype)
     return array
 
@@ -173,19 +183,20 @@ def optional_positive(name: str, value: object) -> float | None:
     return positive
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Constant:
-    """A number that passes through `jit` as a part of the program."""
+def traceable(name: str, value: Data) -> tuple[Array, float | None]:
+    """An option that may be traced, and the number that it holds if that is known now.
 
-    value: float
-
-
-def number_or_array(name: str, value: Data) -> Constant | Array:
-    """For an option that may be traced."""
+    It is always an array, so that a new value compiles nothing again.
+    """
     if isinstance(value, jax.core.Tracer | list | tuple) or getattr(value, "ndim", 0) > 0:
-        return real_array(name, value)
-    return Constant(number(name, value))
+        return real_array(name, value), None
+    known = number(name, value)
+    return jax.device_put(np.asarray(known, jax.dtypes.canonicalize_dtype(F64))), known
+
+
+def is_literally(value: object, default: float) -> bool:
+    """Whether an option is its default as a Python number, so that its work can be left out."""
+    return type(value) in (int, float) and value == default
 
 
 def choice(name: str, value: object, *choices: str) -> str:
@@ -240,6 +251,9 @@ def indices(name: str, value: Data, special: int | None = None) -> tuple[Array, 
 
     A value that int32 cannot hold becomes a negative one: it never wraps into range.
     """
+    on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    if on_device and isinstance(value, list | tuple):
+        return _stacked_indices(name, value, special)
     wide = _integer_array(name, value)
     check_count(name, wide.size, "elements")
     limits = jnp.iinfo(wide.dtype)
@@ -248,16 +262,32 @@ def indices(name: str, value: Data, special: int | None = None) -> tuple[Array, 
     if limits.max <= MAX_COUNT:
         return jnp.asarray(wide.astype(np.int32)), special
     narrow = _narrowed_on_device if isinstance(wide, Array) else _narrowed
-    if special is None or 0 <= special <= MAX_COUNT:
+    if _keeps_its_value(special):
         return jnp.asarray(narrow(wide, None)), special
     return jnp.asarray(narrow(wide, special)), -1
 
 
+def _keeps_its_value(special: int | None) -> bool:
+    return special is None or 0 <= special <= MAX_COUNT
+
+
+def _stacked_indices(name: str, parts: Data, special: int | None) -> tuple[Array, int | None]:
+    """Each part is narrowed by itself, since JAX would wrap them into one dtype."""
+    keeps = _keeps_its_value(special)
+
+    def narrowed(part: Data) -> Array:
+        narrow, own_special = indices(name, part, special)
+        return narrow if keeps else _narrowed_on_device(narrow, own_special)
+
+    stacked = numeric_array(name, jax.tree.map(narrowed, parts))
+    check_count(name, stacked.size, "elements")
+    return stacked, special if keeps else -1
+
+
 def _integer_array(name: str, value: Data) -> Array | np.ndarray:
     """Host data stays in NumPy, since JAX would wrap it when x64 is off."""
-    on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
     try:
-        array = jnp.asarray(value) if on_device else np.asarray(value)
+        array = jnp.asarray(value) if isinstance(value, Array) else np.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an integer array; got {type(value).__name__}") from error
     if array.size == 0 and isinstance(value, list | tuple):

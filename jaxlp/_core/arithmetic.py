@@ -11,7 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxlp._core.specs import rows_at
 from jaxlp._core.types import F64, Shape, Size
+
+UNDERFLOW = 800  # `exp` of minus this is 0, even in f64.
 
 _Count = TypeVar("_Count", int, Array)
 
@@ -21,6 +24,17 @@ def positions(shape: Shape, axis: int) -> Array:
     axis %= len(shape)
     sizes = [size if i == axis else 1 for i, size in enumerate(shape)]
     return jax.lax.broadcasted_iota(jnp.int32, sizes, axis)
+
+
+def columns(array: Array) -> Array:
+    """Sharded like the array, or XLA might gather a mask of its size."""
+    return jnp.zeros_like(array, jnp.int32) + positions(array.shape, -1)
+
+
+def in_each_row(array: Array, places: Array) -> Array:
+    """`take_along_axis` on the last axis. That one fails under `checkify`, and on some meshes."""
+    rows = (positions(places.shape, axis) for axis in range(places.ndim - 1))
+    return rows_at(array, *rows, places)
 
 
 def ceil_div(size: _Count, divisor: Size) -> _Count:
@@ -54,6 +68,16 @@ def mean_of(total: Array, weight: Array) -> Array:
     return total * factor / jnp.where(empty, 1, weight * factor)
 
 
+def nan_unless(holds: Array | bool, x: Array) -> Array:
+    """The NaN is a factor, so that it reaches the row's tangent and gradient too."""
+    return x * jnp.where(holds, 1, jnp.array(jnp.nan, x.dtype))
+
+
+def exp_or_zero(x: Array) -> Array:
+    """`exp(x)`, as a constant where it underflows: a huge `x` may have an infinite tangent."""
+    return jnp.exp(jnp.where(x < -UNDERFLOW, -jnp.inf, x))
+
+
 def times(factor: Array, x: Array) -> Array:
     """`factor * x`, in which a factor of 0 wins over an infinite `x`."""
     return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)
@@ -78,6 +102,24 @@ def _scaled_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     if not isinstance(d_scale, SymbolicZero):
         terms.append(d_scale * jnp.where(jnp.isinf(x), 0, x))
     return _scaled(scale, x), added_up(terms)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def capped(x: Array, scale: float, cap: float) -> Array:
+    """`cap * tanh(scale * x / cap)`."""
+    angle = x * (scale / cap)
+    return jnp.where(abs(angle) < 1e-9, x * scale, cap * jnp.tanh(angle))  # It may underflow.
+
+
+@capped.defjvp
+def _capped_jvp(
+    scale: float, cap: float, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    # 1 - tanh**2 would lose all its digits as the cap saturates.
+    twice = x * (2 * scale / cap)
+    slope = 4 * scale * jax.nn.sigmoid(twice) * jax.nn.sigmoid(-twice)
+    return capped(x, scale, cap), slope * dx
 
 
 @jax.custom_jvp

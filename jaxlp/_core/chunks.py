@@ -14,7 +14,7 @@ from jaxlp._core.chunk_size import choose_chunk_size, packing_pays, tail_size
 from jaxlp._core.signature import Axes, Shard, Sizes
 from jaxlp._core.specs import rows_at, varying_axes, varying_over
 from jaxlp._core.split import Split
-from jaxlp._core.types import Arrays, Size, is_float, omit, pick, sum_dtype
+from jaxlp._core.types import BF16, Arrays, Size, is_float, omit, pick, sum_dtype
 
 
 def run(
@@ -128,7 +128,7 @@ class _Plan:
             end = remainder + index * self.size
             begin = jnp.maximum(end - self.size, 0)
             inputs = {
-                name: jax.lax.dynamic_slice_in_dim(array, begin, self.size)
+                name: sliced_in_a_loop(self.chunk.shard, array, begin, self.size)
                 for name, array in pick(x, self.per_token).items()
             }
             inputs[KEPT] &= jnp.arange(self.size) < end
@@ -149,7 +149,10 @@ class _Plan:
         def loop(size: Size, begin: Array | int, end: Array, results: Arrays) -> Arrays:
             def step(index: Array, results: Arrays) -> Arrays:
                 members = jax.lax.dynamic_slice_in_dim(order, begin + index * size, size)
-                inputs = {n: _rows(array, members) for n, array in pick(x, self.per_token).items()}
+                inputs = {
+                    name: _rows(_in_this_turn(self.chunk.shard, array, index), members)
+                    for name, array in pick(x, self.per_token).items()
+                }
                 found = self._step(x | inputs, omit(results, self.per_token))
                 return found | {
                     name: results[name].at[members].set(rows, mode="drop")
@@ -178,6 +181,20 @@ class _Plan:
         varying = varying_axes(*x.values())
         shapes = {name: [self.sizes[axis] for axis in self.axes[name]] for name in results}
         return {n: varying_over(varying, jnp.zeros(shapes[n], self._dtype(n))) for n in results}
+
+
+def sliced_in_a_loop(
+    shard: Shard, array: Array, start: Array | int, size: Size, axis: int = 0
+) -> Array:
+    return jax.lax.dynamic_slice_in_dim(_in_this_turn(shard, array, start), start, size, axis)
+
+
+def _in_this_turn(shard: Shard, array: Array, turn: Array | int) -> Array:
+    """On a CPU, XLA slices bf16 in f32, and may widen all of the array before a loop."""
+    if shard.platform != "cpu" or array.dtype != BF16:
+        return array
+    tied, _ = jax.lax.optimization_barrier((array, turn))
+    return tied
 
 
 def _rows(array: Array, members: Array) -> Array:

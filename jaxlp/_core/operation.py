@@ -1,5 +1,6 @@
 """JAX primitives with named operands and results."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -192,7 +193,21 @@ def _lower(
             return [low for y in results for low in jax.typeof(y).lower_val(y)]
         return results
 
-    return mlir.lower_fun(on_the_mesh)(ctx, *values)
+    kept_alive = ctx.module_context.keepalives
+    earlier = len(kept_alive)
+    lowered = mlir.lower_fun(on_the_mesh)(ctx, *values)
+    kept_alive[earlier:] = map(_ForTheCompiler, kept_alive[earlier:])
+    return lowered
+
+
+@dataclasses.dataclass
+class _ForTheCompiler:
+    """Holds a partitioning callback, which JAX would fail to pickle with the executable."""
+
+    callback: object
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()  # A compiled program does not need it.
 
 
 def _jvp(

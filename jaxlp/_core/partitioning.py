@@ -29,7 +29,7 @@ from jaxlp._core.layout import Placement
 from jaxlp._core.operation import Function, Operation, by_name
 from jaxlp._core.per_shard import PerShard
 from jaxlp._core.signature import Axes, Layout, Shard, Signature
-from jaxlp._core.specs import NO_MESH, mesh_of, plainly_typed, with_spec
+from jaxlp._core.specs import NO_MESH, mesh_of, plainly_typed, varying_axes, with_spec
 from jaxlp._core.types import F64, Arrays, Types
 
 
@@ -176,7 +176,7 @@ def _explicit(call: _Call, operands: Arrays) -> Arrays:
     placement = Placement.of_types(call.signature, call.types)
     program = PerShard(placement, call.operands, call.run)
     per_shard = jax.shard_map(
-        program,
+        lambda parts: program(jax.tree.map(_not_varying, parts)),
         mesh=placement.mesh,
         in_specs=(program.operand_specs,),
         out_specs=program.result_specs,
@@ -184,6 +184,15 @@ def _explicit(call: _Call, operands: Arrays) -> Arrays:
         check_vma=False,
     )
     return per_shard(jax.sharding.reshard(operands, program.operand_specs))
+
+
+def _not_varying(array: Array) -> Array:
+    """Drops the varying axes that an enclosing `shard_map` put in the array's type.
+
+    Without `check_vma` every operation drops them, so the array's type and its gradient's would
+    differ. A slice of the whole array is an operation that does nothing else.
+    """
+    return jax.lax.slice(array, (0,) * array.ndim, array.shape) if varying_axes(array) else array
 
 
 def _auto(call: _Call, operands: Arrays) -> Arrays:

@@ -15,6 +15,7 @@ from jaxlp._core.modes import TwoModes
 from jaxlp._core.operation import Function
 from jaxlp._core.specs import plainly_typed, resharded, spec_of, with_spec
 from jaxlp._core.types import Arrays, Types, omit, sum_dtype
+from jaxlp._core.weighting import is_dropped
 
 WEIGHTS = "weights"
 TOTAL = "total"
@@ -44,7 +45,7 @@ class Total(TwoModes):
     def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
         def evaluate(x: Arrays) -> Arrays:
             y = self.loop(**omit(x, [WEIGHTS]))
-            return y | {TOTAL: self._inner_product(x[WEIGHTS], y[self.term])}
+            return y | {TOTAL: self._total(x[WEIGHTS], y[self.term])}
 
         return evaluate
 
@@ -80,7 +81,7 @@ class Total(TwoModes):
         axes = omit(batch.axes, [WEIGHTS])
         if not axes:
             y = self.loop(**inputs)
-            totals = jax.vmap(self._inner_product, (0, None))(weights, y[self.term])
+            totals = jax.vmap(self._total, (0, None))(weights, y[self.term])
             return Mapped(y | {TOTAL: totals}, unmapped=y)
         loop, x = self.loop.with_mapped_axis(dataclasses.replace(batch, operands=inputs, axes=axes))
         return Mapped(dataclasses.replace(self, loop=loop)(**x, **{WEIGHTS: weights}))
@@ -93,15 +94,19 @@ class Total(TwoModes):
         else:
             y = self.loop(**inputs)
             dy = {name: jnp.zeros_like(value) for name, value in y.items()}
-        return self._with_total(x, dx, y, dy, self._inner_product(x[WEIGHTS], dy[self.term]))
+        slopes = _counted(dy[self.term], x[WEIGHTS], y[self.term])
+        return self._with_total(x, dx, y, dy, self._inner_product(x[WEIGHTS], slopes))
 
     def _with_total(
         self, x: Arrays, dx: Arrays, y: Arrays, dy: Arrays, d_total: Array
     ) -> tuple[Arrays, Arrays]:
+        terms = y[self.term]
         if WEIGHTS in dx:
-            d_total += self._inner_product(y[self.term], dx[WEIGHTS])
-        total = self._inner_product(x[WEIGHTS], y[self.term])
-        return y | {TOTAL: total}, dy | {TOTAL: d_total}
+            d_total += self._inner_product(_counted(terms, x[WEIGHTS], terms), dx[WEIGHTS])
+        return y | {TOTAL: self._total(x[WEIGHTS], terms)}, dy | {TOTAL: d_total}
+
+    def _total(self, weights: Array, terms: Array) -> Array:
+        return self._inner_product(weights, _counted(terms, weights, terms))
 
     def _inner_product(self, constant: Array, other: Array) -> Array:
         """For each example under `vmap`."""
@@ -118,6 +123,11 @@ class Total(TwoModes):
             axis = axes.index(VOCABULARY) - len(axes)
             tangent = _only(self.loop.vocabulary.is_real(tangent.shape, axis), tangent)
         return tangent
+
+
+def _counted(array: Array, weights: Array, terms: Array) -> Array:
+    """With zeros for the tokens that are dropped."""
+    return jnp.where(is_dropped(weights, terms), 0, array)
 
 
 def _only(where: Array, array: Array) -> Array:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Constant, Data
+from jaxlp._core.arguments import Data
 from jaxlp._core.specs import out_sharding, resharded, spec_of
-from jaxlp._core.types import is_float, is_symbolic, pick
+from jaxlp._core.types import Arrays, Size, is_float, is_symbolic, pick
 from jaxlp._loss.logits import Logits, Source
-from jaxlp._loss.tokens import Given, Tokens
+from jaxlp._loss.tokens import Tokens
 
 
 class Keywords(TypedDict, total=False):
@@ -86,10 +86,12 @@ def check_loss(
         given["labels"] = labels
     if class_weights is not None:
         given["class_weights"] = _class_weights(class_weights, source)
-    given |= _scalar("z_loss", z_loss) | _scalar("label_smoothing", label_smoothing)
-    smoothing = given.get("label_smoothing")
-    if isinstance(smoothing, Constant) and not 0 <= smoothing.value <= 1:
-        raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
+    if not arguments.is_literally(z_loss, 0):
+        given["z_loss"], _ = _scalar("z_loss", z_loss)
+    if not arguments.is_literally(label_smoothing, 0):
+        given["label_smoothing"], known = _scalar("label_smoothing", label_smoothing)
+        if known is not None and not 0 <= known <= 1:
+            raise ValueError(f"label_smoothing must be in [0, 1]; got {label_smoothing}")
 
     options = Options(check_reduction(reduction), arguments.flag("return_aux", return_aux))
     return _tokens(source, given, ignore_index), options
@@ -158,13 +160,23 @@ def check_divergence(
 
 def check_top_k(
     logits: Logits | Data, k: int, temperature: Data, vocab_axis_name: Hashable | None
-) -> tuple[Tokens, int]:
+) -> tuple[Tokens, Size]:
     source = Source.of(logits, vocab_axis_name)
-    count = arguments.optional_integer("k", k)
+    count = k if is_symbolic(k) else arguments.optional_integer("k", k)
     classes = source.classes.total
-    if count is None or count < 1 or (not is_symbolic(classes) and count > classes):
+    if count is None or not _is_between(1, count, classes):
         raise ValueError(f"k must be in [1, {classes}], the number of classes; got {k}")
     return _tokens(source, _per_token(source, temperature)), count
+
+
+def _is_between(low: int, count: Size, high: Size) -> bool:
+    """As in `lax.top_k`, the constraints on a symbolic count have to show it."""
+    if is_symbolic(high) and not is_symbolic(count):
+        return low <= count
+    try:
+        return low <= count <= high
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
 
 
 def check_reduction(reduction: str) -> str:
@@ -173,15 +185,13 @@ def check_reduction(reduction: str) -> str:
 
 def _per_token(
     source: Source, temperature: Data, mask: Data | None = None, weights: Data | None = None
-) -> Given:
-    given: Given = {}
-    checked = arguments.number_or_array("temperature", temperature)
-    if not isinstance(checked, Constant):
-        given["temperature"] = _broadcasting("temperature", checked, source)
-    elif checked.value <= 0:
-        raise ValueError(f"temperature must be positive; got {temperature}")
-    elif checked.value != 1:
-        given["temperature"] = checked
+) -> Arrays:
+    given: Arrays = {}
+    if not arguments.is_literally(temperature, 1):
+        array, known = arguments.traceable("temperature", temperature)
+        if known is not None and known <= 0:
+            raise ValueError(f"temperature must be positive; got {temperature}")
+        given["temperature"] = _broadcasting("temperature", array, source)
     for name, value in (("mask", mask), ("weights", weights)):
         if value is not None:
             given[name] = _broadcasting(name, arguments.real_array(name, value), source)
@@ -196,10 +206,9 @@ def _broadcasting(name: str, array: Array, source: Source) -> Array:
     return jnp.broadcast_to(array, tokens) if any(spec_of(array)) else array
 
 
-def _tokens(source: Source, given: Given, ignore_index: int | None = None) -> Tokens:
+def _tokens(source: Source, given: Arrays, ignore_index: int | None = None) -> Tokens:
     """On Explicit mesh axes, all take the tokens' sharding from the first array that has any."""
-    names = "labels", "ids", "weights", "mask", "temperature"
-    arrays = {name: x for name, x in pick(given, names).items() if isinstance(x, Array)}
+    arrays = pick(given, ["labels", "ids", "weights", "mask", "temperature"])
     sharded = [x for x in (source.rows, *arrays.values()) if any(spec_of(x))]
     if not sharded:
         return Tokens(source, given, ignore_index)
@@ -211,14 +220,11 @@ def _tokens(source: Source, given: Given, ignore_index: int | None = None) -> To
     return Tokens(source, given, ignore_index, out_sharding(spec, sharded[0]))
 
 
-def _scalar(name: str, value: Data) -> Given:
-    """Nothing, if it is known to be 0."""
-    checked = arguments.number_or_array(name, value)
-    if isinstance(checked, Constant):
-        return {name: checked} if checked.value else {}
-    if checked.ndim:
-        raise TypeError(f"{name} must be a scalar; got shape {checked.shape}")
-    return {name: checked}
+def _scalar(name: str, value: Data) -> tuple[Array, float | None]:
+    array, known = arguments.traceable(name, value)
+    if array.ndim:
+        raise TypeError(f"{name} must be a scalar; got shape {array.shape}")
+    return array, known
 
 
 def _are_soft(labels: Data, source: Source) -> bool:

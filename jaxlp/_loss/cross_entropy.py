@@ -13,6 +13,7 @@ from jaxlp._core.modes import may_meet_a_known_one
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
 from jaxlp._core.types import F64, Arrays, omit, pick
+from jaxlp._core.weighting import is_dropped, over_the_rest
 from jaxlp._loss.arguments import Keywords, Options, check_loss
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.formula import HeadCrossEntropy, loss_factors, token_losses
@@ -80,11 +81,10 @@ def cross_entropy(
       labels: `[...]` integers, which give each token's class. Or `[..., V]` floats, which are soft
         targets. Those are differentiable and need not sum to 1.
       reduction: `"mean"`, `"sum"`, or `"none"` for each token's loss. The mean divides by the sum
-        of `weights * c[y]` over the tokens that are not ignored, or by that of `weights` for soft
-        targets. It is 0 if that sum is. Use `"sum"` with weights of both signs.
+        of `abs(weights) * c[y]` over the tokens that are not ignored, or by that of `abs(weights)`
+        for soft targets. It is 0 if that sum is.
       ignore_index: The label that marks a token as ignored, or `None` for no such label.
-      weights: Differentiable factors that broadcast to the tokens. A weight of 0 only multiplies
-        the loss, so use `mask` to leave tokens out. Bool weights act as a mask.
+      weights: Differentiable factors that broadcast to the tokens. Bool weights act as a mask.
       class_weights: `[K]` constant factors, which are 1 by default.
       label_smoothing: The share of the target that is spread evenly over the classes, in `[0, 1]`.
         It may be traced, and is differentiable.
@@ -107,10 +107,11 @@ def cross_entropy(
 
     Edge cases:
       - An ignored token has a loss and derivatives of exactly 0, whatever its row and label hold.
+      - A token whose weight is 0 is ignored too, if its label is bad or its loss is infinite.
       - Any other label outside `[0, K)` gives a NaN loss, and a NaN gradient for its row.
       - A logit of `-inf` masks its class, also under a cap. The loss is `+inf` if the label, the
-        smoothing or a soft target gives that class any weight. So it has no derivative in
-        `label_smoothing`, even at 0.
+        smoothing or a soft target gives that class any weight. So its derivative in
+        `label_smoothing` is not finite, even at 0.
       - A NaN or `+inf` in `z`, or a row that is all `-inf`, gives NaN.
 
     Example:
@@ -149,16 +150,22 @@ def _in_one_pass(tokens: Tokens, options: Options) -> Loss:
     with jax.disable_jit(False):
         x = _operands(tokens, options) | _targets(tokens)
         found = SummedLoss(_row_options(tokens, options))(logits=tokens.source.rows, **x)
-    if not options.return_aux:
-        return found[TOTAL]
-    return found[TOTAL], _aux_of_statistics(omit(found, [TOTAL]), tokens, options)
+        if not options.return_aux and not tokens.has_weights:
+            return found[TOTAL]
+        share, aux = _from_statistics(omit(found, [TOTAL]), tokens, options)
+        loss = over_the_rest(found[TOTAL], share)
+    return loss if aux is None else (loss, aux)
 
 
 @compiled("options")
-def _aux_of_statistics(statistics: Arrays, tokens: Tokens, options: Options) -> Aux:
+def _from_statistics(
+    statistics: Arrays, tokens: Tokens, options: Options
+) -> tuple[Array | None, Aux | None]:
     x = _operands(tokens, options) | _targets(tokens)
     distribution = Distribution(held_constant(statistics), x, _row_options(tokens, options))
-    return _aux(token_losses(distribution, return_aux=True), tokens)
+    found = token_losses(distribution, options.return_aux)
+    share = tokens.dropped_share(jax.lax.stop_gradient(found["loss"]), options.reduction)
+    return share, _aux(found, tokens) if options.return_aux else None
 
 
 @compiled("options")
@@ -174,13 +181,8 @@ def _loss(tokens: Tokens, options: Options) -> Loss:
         body = HeadCrossEntropy(source.projection, rows, options.return_aux)
         summed_with = None if options.reduction == "none" else weights
         found = over_head(body, source, x, weights=summed_with)
-    loss = found[TOTAL] if TOTAL in found else weighted(found["loss"], weights, options.reduction)
+    loss = tokens.reduced(found, options.reduction)
     return (loss, _aux(found, tokens)) if options.return_aux else loss
-
-
-def weighted(losses: Array, weights: Array, reduction: str) -> Array:
-    losses *= resharded(weights, spec_of(losses))
-    return losses if reduction == "none" else losses.sum()
 
 
 def _row_options(tokens: Tokens, options: Options) -> RowOptions:
@@ -198,7 +200,7 @@ def _operands(tokens: Tokens, options: Options) -> Arrays:
 def _targets(tokens: Tokens) -> Arrays:
     if "targets" not in tokens.given:
         return {}
-    targets = tokens.array("targets")
+    targets = tokens.given["targets"]
     return {"targets": targets.astype(tokens.source.wide) if targets.dtype == F64 else targets}
 
 
@@ -209,5 +211,6 @@ def _aux(found: Arrays, tokens: Tokens) -> Aux:
         assert isinstance(nll, Array)
         found = found | {"nll": nll}
     kept = resharded(tokens.kept, spec_of(found["lse"]))
+    kept &= ~is_dropped(tokens.weights("sum"), found["loss"])
     floats = {name: jnp.where(kept, found[name], 0) for name in ("nll", "lse", "entropy")}
     return Aux(**floats, argmax=jnp.where(kept, found["argmax"], -1))

@@ -3,19 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.arithmetic import nan_unless
 from jaxlp._core.types import Arrays
+from jaxlp._core.weighting import factored
 from jaxlp._loss.shards import total_weight
+from jaxlp._loss.temperature import tempered
 from jaxlp._loss.types import NO_LABEL, RowOptions
 
 
-def nan_unless(holds: Array | bool, x: Array) -> Array:
-    """The NaN is a factor, so that it reaches the row's tangent and gradient too."""
-    return x * jnp.where(holds, 1, jnp.array(jnp.nan, x.dtype))
-
-
 class Distribution:
-    """The softmax of `z = row_scale * u`, from a softmax's operands `x` and its statistics.
+    """The softmax of the tempered `u`, from a softmax's operands `x` and its statistics.
 
     In a row where the pivot is more probable than all the rest, everything is measured from its
     logit. Its own term is then the constant 1, so the derivatives of a result near zero do not
@@ -80,9 +77,9 @@ class Distribution:
     def cross_entropy(self) -> Array:
         """With the FACTORS that `x` holds. It is 0 for an ignored row."""
         x = self._x
-        loss = times(x["per_nll"], self.nll())
+        loss = factored(x["per_nll"], self.nll())
         if "per_spread" in x:
-            loss += times(x["per_spread"], self.spread())
+            loss += factored(x["per_spread"], self.spread())
         if "per_lse_squared" in x:
             weight = self._target_weight() if "targets" in x else 1
             loss += x["per_lse_squared"] * weight * self.lse * self.lse
@@ -92,7 +89,7 @@ class Distribution:
         return self._y["target_mass"] + self._y["pivot_target"]
 
     def _scaled(self, u: Array) -> Array:
-        return scaled(self._x.get("row_scale"), u)
+        return tempered(self._x, u)
 
     def _above_max(self, u: Array) -> Array:
         row_max = self._y["max"]

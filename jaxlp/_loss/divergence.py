@@ -15,8 +15,8 @@ from jaxlp._core.signature import Axes, Shard
 from jaxlp._core.specs import mesh_of, resharded, spec_of, with_spec
 from jaxlp._core.total import TOTAL
 from jaxlp._core.types import F64, Arrays, Size, sum_dtype
+from jaxlp._core.weighting import over_the_rest
 from jaxlp._loss.arguments import check_divergence, check_reduction
-from jaxlp._loss.cross_entropy import weighted
 from jaxlp._loss.head import HeadBody
 from jaxlp._loss.logits import Logits, Source
 from jaxlp._loss.over_head import head_operands, over_head
@@ -59,7 +59,7 @@ def divergence(
       temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
         differentiable. The result is not multiplied by `temperature**2`.
       reduction: `"mean"`, `"sum"`, or `"none"` for each token's divergence. The mean divides by the
-        sum of `weights` over the tokens that are not ignored, and is 0 if that sum is.
+        sum of `abs(weights)` over the tokens that are not ignored, and is 0 if that sum is.
       weights: Differentiable factors that broadcast to the tokens. Bool weights act as a mask.
       mask: An array of any dtype that broadcasts to the tokens. Where it is 0, a token is ignored.
       vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns of both sides.
@@ -70,6 +70,7 @@ def divergence(
     Edge cases:
       - Equal logits give exactly 0 with a zero gradient, and no token's divergence is negative.
       - An ignored token has a result and derivatives of exactly 0, whatever its rows hold.
+      - A token whose weight is 0 is ignored too, if its divergence is infinite.
       - A logit of `-inf` masks its class. `KL(T, S)` is `+inf` if only `S` masks a class.
       - A NaN or `+inf` logit, or a row that is all `-inf`, gives NaN.
 
@@ -95,7 +96,8 @@ def _in_one_pass(tokens: Tokens, other: Source, beta: float, reduction: str) -> 
     with jax.disable_jit(False):
         tokens, other, options = _matched(tokens, other, beta)
         x, weights = _token_operands(tokens, reduction)
-        return summed_divergence(x | _both_logits(tokens.source, other), weights, options)
+        found = summed_divergence(x | _both_logits(tokens.source, other), weights, options)
+        return over_the_rest(found[TOTAL], tokens.dropped_share(found["loss"], reduction))
 
 
 @compiled("beta", "reduction")
@@ -105,16 +107,15 @@ def _divergence(tokens: Tokens, other: Source, beta: float, reduction: str) -> A
     x, weights = _token_operands(tokens, reduction)
     if source.projection is None:
         losses = row_divergence(x | _both_logits(source, other), options)
-        return weighted(losses, weights, reduction)
+        return tokens.reduced({"loss": losses}, reduction)
 
     x = OTHER.joined(x, head_operands(other) if other.projection else {"logits": own_logits(other)})
     body = _HeadDivergence(
         source.projection, options.rows, other.projection, options.other_rows, options.beta
     )
     source = dataclasses.replace(source, chunk_size=source.chunk_size or other.chunk_size)
-    if reduction == "none":
-        return weighted(over_head(body, source, x)["loss"], weights, reduction)
-    return over_head(body, source, x, weights)[TOTAL]
+    summed_with = None if reduction == "none" else weights
+    return tokens.reduced(over_head(body, source, x, summed_with), reduction)
 
 
 def _matched(tokens: Tokens, other: Source, beta: float) -> tuple[Tokens, Source, PairOptions]:
@@ -132,7 +133,7 @@ def _matched(tokens: Tokens, other: Source, beta: float) -> tuple[Tokens, Source
 
 @compiled("reduction")
 def _token_operands(tokens: Tokens, reduction: str) -> tuple[Arrays, Array]:
-    return {"labels": tokens.labels, **tokens.row_scale()}, tokens.weights(reduction)
+    return {"labels": tokens.labels, **tokens.scales()}, tokens.weights(reduction)
 
 
 def _both_logits(source: Source, other: Source) -> Arrays:

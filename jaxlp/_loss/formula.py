@@ -5,9 +5,11 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlp._core.arithmetic import nan_unless
 from jaxlp._core.body import Chunk, DTypes
 from jaxlp._core.types import INT32, Arrays, omit, sum_dtype
-from jaxlp._loss.distribution import Distribution, nan_unless
+from jaxlp._core.weighting import factored
+from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.head import HeadLoss
 from jaxlp._loss.one_pass import with_gradient
 from jaxlp._loss.tokens import Tokens
@@ -23,7 +25,7 @@ def loss_factors(tokens: Tokens) -> Arrays:
     if "label_smoothing" in tokens.given:
         smoothing = tokens.scalar("label_smoothing")
         valid &= (smoothing >= 0) & (smoothing <= 1)
-        factors["per_nll"] *= 1 - smoothing
+        factors["per_nll"] = factored(1 - smoothing, tokens.label_weights)
         factors["per_spread"] = smoothing / classes.total
     if "z_loss" in tokens.given:
         factors["per_lse_squared"] = tokens.scalar("z_loss") * tokens.label_weights

@@ -15,6 +15,7 @@ from jaxlp._core.types import F16, Arrays, omit, pick, sum_dtype
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.products import Products, copies_held, fp16_unit
 from jaxlp._loss.softmax import CONSTANTS, SoftmaxGradient, softmax
+from jaxlp._loss.temperature import SCALES
 from jaxlp._loss.types import FACTORS, PARAMETERS, ROWS, SUMS, Projection, RowOptions
 
 Totals = Mapping[str, Array | None]
@@ -39,7 +40,7 @@ class HeadBody(Body):
 
     @property
     def axes(self) -> Mapping[str, Axes]:
-        per_token = dict.fromkeys(("labels", "row_scale", *FACTORS, *self.results), (TOKENS,))
+        per_token = dict.fromkeys(("labels", *SCALES, *FACTORS, *self.results), (TOKENS,))
         return {
             **per_token,
             **self.projection.axes,

@@ -13,7 +13,7 @@ from jax import Array
 from jaxlp._core import backends
 from jaxlp._core.kernel import Buffer, Kernel, call
 from jaxlp._core.signature import Shard
-from jaxlp._core.types import F32, INT32, Arrays, Shape, is_symbolic, omit
+from jaxlp._core.types import F32, INT32, Arrays, Shape, Size, is_symbolic, omit
 from jaxlp._loss import plain
 from jaxlp._loss.types import LABEL_SUMS, SUMS, TANGENT, TARGET_SUMS, RowOptions, Shaping
 
@@ -149,7 +149,7 @@ def _curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
     return found["curvature"]
 
 
-def _largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
+def _largest(x: Arrays, options: RowOptions, k: Size) -> Arrays:
     scratch = Buffer((backends.cpu.top_k_scratch_bytes // 4,), F32)
     buffer = functools.partial(Buffer, (*x["logits"].shape[:-1], k))
     found = call(
@@ -168,8 +168,9 @@ curvature = Kernel("jaxlp_softmax_curvature", _curvature, plain.curvature)
 _top_k = Kernel("jaxlp_top_k", _largest, plain.largest)
 
 
-def largest(shard: Shard, x: Arrays, options: RowOptions, k: int) -> Arrays:
+def largest(shard: Shard, x: Arrays, options: RowOptions, k: Size) -> Arrays:
     """The `k` largest shaped logits as `top`, and their `classes`."""
-    if k > getattr(shard.kernels, "top_k_limit", k):  # CUDA keeps its list in shared memory.
+    limit = getattr(shard.kernels, "top_k_limit", None)  # CUDA keeps its list in shared memory.
+    if limit is not None and (is_symbolic(k) or k > limit):
         return plain.largest(x, options, k)
     return _top_k(shard, x, options, k)

@@ -6,12 +6,13 @@ from collections.abc import Hashable, Mapping
 import jax.numpy as jnp
 
 from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.arithmetic import nan_unless
 from jaxlp._core.body import TOKENS, DTypes
 from jaxlp._core.signature import Axes
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.types import Arrays, sum_dtype
 from jaxlp._loss.arguments import check_log_probs
-from jaxlp._loss.distribution import Distribution, nan_unless
+from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.head import HeadLoss
 from jaxlp._loss.logits import Logits
 from jaxlp._loss.over_head import over_head
@@ -81,7 +82,7 @@ def of_tokens(tokens: Tokens) -> LogProbs:
     else:
         found = over_head(HeadLogProbs(source.projection, rows, "picks" in x), source, x)
     values = found.get("values")
-    if values is not None and tokens.array("ids").ndim < values.ndim:
+    if values is not None and tokens.given["ids"].ndim < values.ndim:
         values = values[..., 0]
     return LogProbs(values, found["entropy"], found["lse"])
 

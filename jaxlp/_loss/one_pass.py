@@ -20,9 +20,9 @@ from jaxlp._core.composite import Composite
 from jaxlp._core.modes import Pair, TwoModes, is_one
 from jaxlp._core.operation import Operation
 from jaxlp._core.signature import Shard
-from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
 from jaxlp._core.types import Arrays, Types, jvp_of, omit, pick
+from jaxlp._core.weighting import weighted
 from jaxlp._loss import kernels
 from jaxlp._loss.distribution import Distribution
 from jaxlp._loss.shards import total_weight
@@ -46,7 +46,7 @@ def with_gradient(x: Arrays, weights: Array, options: RowOptions, in_place: bool
 @compiled("options")
 def _total(statistics: Arrays, x: Arrays, options: RowOptions) -> Array:
     losses = Distribution(held_constant(statistics), x, options).cross_entropy()
-    return (resharded(x[WEIGHTS], spec_of(losses)) * losses if WEIGHTS in x else losses).sum()
+    return (weighted(x[WEIGHTS], losses) if WEIGHTS in x else losses).sum()
 
 
 @compiled("options")

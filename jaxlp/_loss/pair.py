@@ -10,14 +10,16 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxlp._core.arithmetic import nan_unless
 from jaxlp._core.signature import Shard
 from jaxlp._core.types import Arrays, Types, is_float, jvp_of, omit, pick, sum_dtype
+from jaxlp._core.weighting import is_dropped
 from jaxlp._loss import pair_kernels
-from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.on_rows import LinearOnRows, OnRows
 from jaxlp._loss.pair_kernels import PAIR_SUMS, PULLS
 from jaxlp._loss.shards import own_operands
 from jaxlp._loss.softmax import softmax
+from jaxlp._loss.temperature import SCALES
 from jaxlp._loss.types import OTHER, TANGENT, PairOptions, RowOptions
 
 SIDES = ("logits", "other_logits")
@@ -27,7 +29,7 @@ _SAME_TOTAL = 16
 
 def row_divergence(x: Arrays, options: PairOptions) -> Array:
     """Of whole rows, also where the caller splits the classes. No label may be a class."""
-    return _divergence(*heavier_first(pick(x, [*SIDES, "labels", "row_scale"]), options))
+    return _divergence(*heavier_first(pick(x, [*SIDES, "labels", *SCALES]), options))
 
 
 def heavier_first(x: Arrays, options: PairOptions) -> tuple[Arrays, PairOptions]:
@@ -71,6 +73,15 @@ def _normalizer(x: Arrays, rows: RowOptions) -> Arrays:
     return {"max": found["max"], "total": nan_unless(total > 0, total)}
 
 
+def without_unused_infinities(x: Arrays, cotangent: Array, rows: RowOptions) -> Arrays:
+    """Ignores each infinite row whose cotangent is 0, since 0 times its gradient would be NaN."""
+    unused = is_dropped(cotangent, x["other_pull"])
+    return x | {
+        "labels": jnp.where(unused, rows.skip_label, x["labels"]),
+        "other_pull": jnp.where(unused, 0, x["other_pull"]),
+    }
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _divergence(x: Arrays, options: PairOptions) -> Array:
     value, _ = _evaluate(x, options)
@@ -89,10 +100,10 @@ def _divergence_jvp(
     if sides := pick(dx, SIDES):
         own = PairTangent(options)(**TANGENT.joined(operands, sides))["slope"]
         slope += options.rows.classes.sum(own)
-    if "row_scale" in dx:
-        ones = {"row_scale": jnp.ones_like(x["row_scale"])}
+    if "stretch" in dx:
+        ones = {"stretch": jnp.ones_like(x["stretch"])}
         _, slopes = jvp_of(lambda x: {"value": _evaluate(x, options)[0]}, x, ones)
-        slope += slopes["value"] * dx["row_scale"]
+        slope += slopes["value"] * dx["stretch"]
     return value, slope
 
 
@@ -159,6 +170,7 @@ class PairGradient(LinearOnRows, OnPair):
 
     def run(self, shard: Shard, x: Arrays) -> Arrays:
         ((name, dtype),) = self.result_dtypes(x).items()
+        x = without_unused_infinities(x, x["slope"], self.rows)
         return {name: pair_kernels.gradient(*self.for_kernel(shard, x), self.of, dtype)}
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:

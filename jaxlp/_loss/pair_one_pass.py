@@ -6,6 +6,8 @@ The gradient is found early, for a cotangent of 1, just as in one_pass.py.
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -17,36 +19,42 @@ from jaxlp._core.signature import Shard
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.total import TOTAL, WEIGHTS
 from jaxlp._core.types import Arrays, Types, jvp_of, omit, pick
+from jaxlp._core.weighting import is_dropped, weighted
 from jaxlp._loss import pair, pair_kernels
 from jaxlp._loss.one_pass import SlopeOfTotal, types_with_total
 from jaxlp._loss.pair import SIDES, OnPair, PairGradient, PairSums, PairTangent
 from jaxlp._loss.pair_kernels import PULLS
 from jaxlp._loss.softmax import Softmax
+from jaxlp._loss.temperature import SCALES
 from jaxlp._loss.types import ROWS, TANGENT, PairOptions
 
 
-def summed_divergence(x: Arrays, weights: Array, options: PairOptions) -> Array:
-    """The weighted sum of `row_divergence`. The caller must not split the classes."""
+def summed_divergence(x: Arrays, weights: Array, options: PairOptions) -> Arrays:
+    """Each token's `row_divergence` as a constant `loss`, and their weighted sum as TOTAL.
+
+    The caller must not split the classes.
+    """
     x, options = pair.heavier_first(x, options)
-    return SummedDivergence(options)(**x, **{WEIGHTS: weights})[TOTAL]
+    return SummedDivergence(options)(**x, **{WEIGHTS: weights})
 
 
-def _weighted_sum(rows: Array, weights: Array) -> Arrays:
-    return {TOTAL: (resharded(weights, spec_of(rows)) * rows).sum()}
+def _summed(losses: Array, weights: Array) -> Arrays:
+    return {TOTAL: weighted(weights, losses).sum(), "loss": jax.lax.stop_gradient(losses)}
 
 
 @compiled("options", "of")
 def _with_gradient(x: Arrays, weights: Array, options: PairOptions, of: str) -> Pair:
-    """TOTAL, and what `_DivergenceSlope` takes beside the arguments."""
+    """The results, and what `_DivergenceSlope` takes beside the arguments."""
     normalizers = pair.normalizers(x, options)
     found = PairSumsWithGradient(options, of)(**x, **normalizers, slope=weights)
-    total = _weighted_sum(pair.divergence_of(found, normalizers, options.beta), weights)
-    return total, normalizers | pick(found, PULLS) | {"unit_gradient": found[TANGENT.prefix + of]}
+    results = _summed(pair.divergence_of(found, normalizers, options.beta), weights)
+    known = normalizers | pick(found, PULLS) | {"unit_gradient": found[TANGENT.prefix + of]}
+    return results, known
 
 
-def _total_type(types: Types, options: PairOptions) -> Types:
-    statistics = Softmax(options.rows).result_types(pick(types, ROWS))
-    return pick(types_with_total(statistics), [TOTAL])
+def _summed_types(types: Types, options: PairOptions) -> Types:
+    statistics = types_with_total(Softmax(options.rows).result_types(pick(types, ROWS)))
+    return {TOTAL: statistics[TOTAL], "loss": statistics["rest"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,20 +91,22 @@ class PairSumsWithGradient(OnPair):
         return jvp_of(in_two_passes, x, dx)
 
     def pruned(self, used: Collection[str]) -> tuple[Operation, Collection[str]] | None:
-        return None if TANGENT.prefix + self.of in used else (self._sums, pair_kernels.OPERANDS)
+        if TANGENT.prefix + self.of in used:
+            return None
+        return self._sums, [*pair_kernels.OPERANDS, *SCALES]
 
 
 @dataclasses.dataclass(frozen=True)
 class SummedDivergence(TwoModes, Composite):
-    """From the operands of `row_divergence` and WEIGHTS to TOTAL."""
+    """From the operands of `row_divergence` and WEIGHTS to TOTAL and `loss`."""
 
     options: PairOptions
 
     def result_types(self, types: Types) -> Types:
-        return _total_type(types, self.options)
+        return _summed_types(types, self.options)
 
     def parts(self, x: Arrays) -> Arrays:
-        return _weighted_sum(pair.row_divergence(x, self.options), x[WEIGHTS])
+        return _summed(pair.row_divergence(x, self.options), x[WEIGHTS])
 
     def separately(self, x: Arrays, dx: Arrays) -> Pair:
         return jvp_of(self.parts, x, dx)
@@ -105,9 +115,10 @@ class SummedDivergence(TwoModes, Composite):
         of, *others = dx
         if others or of not in SIDES:
             return self.separately(x, dx)
-        total, known = _with_gradient(omit(x, [WEIGHTS]), x[WEIGHTS], self.options, of)
+        results, known = _with_gradient(omit(x, [WEIGHTS]), x[WEIGHTS], self.options, of)
         slope = _DivergenceSlope(self.options, moving=TANGENT.prefix + of)
-        return total, slope(**TANGENT.joined(x | known, dx))
+        tangents = slope(**TANGENT.joined(x | known, dx))
+        return results, tangents | {"loss": jnp.zeros_like(results["loss"])}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +129,9 @@ class _DivergenceSlope(SlopeOfTotal):
     moving: str
 
     def result_types(self, types: Types) -> Types:
-        return _total_type(types, self.options)
+        return pick(_summed_types(types, self.options), [TOTAL])
 
     def parts(self, x: Arrays) -> Arrays:
         slopes = PairTangent(self.options)(**omit(x, [WEIGHTS, "unit_gradient"]))["slope"]
-        return _weighted_sum(slopes, x[WEIGHTS])
+        weights = resharded(x[WEIGHTS], spec_of(slopes))
+        return {TOTAL: (weights * jnp.where(is_dropped(weights, x["other_pull"]), 0, slopes)).sum()}

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import exp_excess, scaled
+from jaxlp._core.arithmetic import UNDERFLOW, exp_excess, exp_or_zero
 from jaxlp._core.types import Arrays, jvp_of
 from jaxlp._loss import plain
+from jaxlp._loss.temperature import tempered
 from jaxlp._loss.types import OTHER, TANGENT, PairOptions
 
 
@@ -20,12 +21,14 @@ def _generalized_kl(p: Array, q: Array, log_ratio: Array) -> Array:
     return jnp.where(near, p * exp_excess(jnp.where(near, log_ratio, 0)), q - p - p * log_ratio)
 
 
-def divergence_terms(log_s: Array, log_t: Array, log_ratio: Array, beta: float) -> Arrays:
+def _terms(log_s: Array, log_t: Array, log_ratio: Array, beta: float) -> Arrays:
     """Each class's term of each sum. `log_ratio` is `log_s - log_t`, where both are finite."""
-    s = jnp.exp(log_s)
-    t = jnp.exp(log_t)
+    s = exp_or_zero(log_s)
+    t = exp_or_zero(log_t)
     far = 1e4  # Its exponential is 0 or infinite, as that of an infinite ratio would be.
-    log_ratio = jnp.where(log_s == -jnp.inf, -far, jnp.where(log_t == -jnp.inf, far, log_ratio))
+    # A KL grows with the ratio however small S is. Otherwise an underflow is like a mask.
+    s_is_absent = log_s == -jnp.inf if beta == 0 else log_s < -UNDERFLOW
+    log_ratio = jnp.where(log_t < -UNDERFLOW, far, jnp.where(s_is_absent, -far, log_ratio))
     limit = jnp.finfo(log_ratio.dtype).max
     log_ratio = jnp.clip(log_ratio, -limit, limit)
     near = abs(log_ratio) < 0.5
@@ -62,23 +65,22 @@ def _shaped(x: Arrays, options: PairOptions) -> Arrays:
 
 def _logarithms(x: Arrays, shaped: Arrays) -> tuple[Array, Array, Array]:
     """Of S, of T, and of their ratio."""
-    row_scale = x.get("row_scale")
     u, top, total = shaped["logits"], x["max"][..., None], x["total"][..., None]
     other_u = shaped["other_logits"]
     other_top = x["other_max"][..., None]
     other_total = x["other_total"][..., None]
-    log_s = scaled(row_scale, u - top) - jnp.log(total)
-    log_t = scaled(row_scale, other_u - other_top) - jnp.log(other_total)
+    log_s = tempered(x, u - top) - jnp.log(total)
+    log_t = tempered(x, other_u - other_top) - jnp.log(other_total)
 
     # Logits that are almost equal are best subtracted from each other, before anything else.
     u, other_u = (jnp.where(side == -jnp.inf, 0, side) for side in (u, other_u))
     if_close = (u - other_u) - (top - other_top)
     apart = jnp.where(abs(top - other_top) < 1, if_close, (u - top) - (other_u - other_top))
-    return log_s, log_t, scaled(row_scale, apart) - jnp.log1p((total - other_total) / other_total)
+    return log_s, log_t, tempered(x, apart) - jnp.log1p((total - other_total) / other_total)
 
 
 def sums(x: Arrays, options: PairOptions) -> Arrays:
-    terms = divergence_terms(*_logarithms(x, _shaped(x, options)), options.beta)
+    terms = _terms(*_logarithms(x, _shaped(x, options)), options.beta)
     return {name: term.sum(-1) for name, term in terms.items()}
 
 
@@ -86,12 +88,12 @@ def tangent(x: Arrays, options: PairOptions) -> Array:
     x, dx = TANGENT.parted(x)
     u, du = jvp_of(lambda x: _shaped(x, options), x, dx)
     log_s, log_t, log_ratio = _logarithms(x, u)
-    terms = divergence_terms(log_s, log_t, log_ratio, options.beta)
+    terms = _terms(log_s, log_t, log_ratio, options.beta)
     slope = jnp.zeros_like(x["max"])
     for name, pull, log in (("logits", "pull", log_s), ("other_logits", "other_pull", log_t)):
         if name in dx:
-            slope += ((terms[pull] - x[pull][..., None] * jnp.exp(log)) * du[name]).sum(-1)
-    return scaled(x.get("row_scale"), slope)
+            slope += ((terms[pull] - x[pull][..., None] * exp_or_zero(log)) * du[name]).sum(-1)
+    return tempered(x, slope)
 
 
 def gradient(x: Arrays, options: PairOptions, of: str, dtype: np.dtype) -> Array:

@@ -3,35 +3,16 @@
 Labels, picks and class weights are those of this device's classes alone.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import positions, scaled, times
-from jaxlp._core.specs import rows_at
-from jaxlp._core.types import Arrays, jvp_of, pick, sum_dtype
+from jaxlp._core.arithmetic import capped, columns, in_each_row, times
+from jaxlp._core.types import Arrays, Size, jvp_of, pick, sum_dtype
+from jaxlp._core.weighting import factored
+from jaxlp._loss.temperature import decay
 from jaxlp._loss.types import NO_LABEL, SUMS, TANGENT, RowOptions, Shaping
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def capped(x: Array, scale: float, cap: float) -> Array:
-    """`cap * tanh(scale * x / cap)`."""
-    angle = x * (scale / cap)
-    return jnp.where(abs(angle) < 1e-9, x * scale, cap * jnp.tanh(angle))  # It may underflow.
-
-
-@capped.defjvp
-def _capped_jvp(
-    scale: float, cap: float, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    # 1 - tanh**2 would lose all its digits as the cap saturates.
-    twice = x * (2 * scale / cap)
-    slope = 4 * scale * jax.nn.sigmoid(twice) * jax.nn.sigmoid(-twice)
-    return capped(x, scale, cap), slope * dx
 
 
 @jax.custom_jvp
@@ -42,17 +23,6 @@ def _at_most(u: Array, row_max: Array) -> Array:
 
 
 _at_most.defjvps(lambda tangent, *_: tangent, None)
-
-
-def columns(logits: Array) -> Array:
-    """Sharded like the logits, or XLA might gather a mask of their size."""
-    return jnp.zeros_like(logits, jnp.int32) + positions(logits.shape, -1)
-
-
-def in_each_row(array: Array, places: Array) -> Array:
-    """`take_along_axis` on the last axis. That one fails under `checkify`, and on some meshes."""
-    rows = (positions(places.shape, axis) for axis in range(places.ndim - 1))
-    return rows_at(array, *rows, places)
 
 
 def is_read(logits: Array, x: Arrays, options: RowOptions) -> Array:
@@ -78,13 +48,14 @@ def sums(x: Arrays, options: RowOptions) -> Arrays:
     u = shaped(x["logits"], read, options.shaping, x["max"])
     at_pivot = read & (columns(u) == x["labels"][..., None])
     depth = jnp.where(read, x["max"][..., None] - u, 0)
-    terms = jnp.where(read & ~at_pivot, jnp.exp(-scaled(x.get("row_scale"), depth)), 0)
+    exponentials, live_depth = decay(x, depth)
+    terms = jnp.where(read & ~at_pivot, exponentials, 0)
     weights = _class_weights(x, u)
 
     found = {"rest": terms.sum(-1), "pivot_logit": jnp.where(at_pivot, u, 0).sum(-1)}
     found["gap"] = times(weights, depth).sum(-1) if options.smoothing else jnp.zeros_like(x["max"])
     if options.around_top:
-        found["moment"] = times(terms, depth).sum(-1)
+        found["moment"] = (terms * live_depth).sum(-1)
     if "picks" in x:
         found["picked"] = _picked(jnp.where(read, u, 0), x["picks"])
     if "targets" in x:
@@ -92,7 +63,7 @@ def sums(x: Arrays, options: RowOptions) -> Arrays:
         shares = jnp.where((shares == 0) & (u == -jnp.inf), 0, shares)  # Then it is a constant.
         others = jnp.where(at_pivot, 0, shares)
         found["target_mass"] = others.sum(-1)
-        found["target_gap"] = times(others, depth).sum(-1)
+        found["target_gap"] = factored(others, depth).sum(-1)
         found["pivot_target"] = jnp.where(at_pivot, shares, 0).sum(-1)
     return found
 
@@ -161,12 +132,12 @@ def curvature(x: Arrays, options: RowOptions, dtype: np.dtype) -> Array:
     return found["gradient"].astype(dtype)
 
 
-def largest(x: Arrays, options: RowOptions, k: int) -> Arrays:
+def largest(x: Arrays, options: RowOptions, k: Size) -> Arrays:
     u = shaped(x["logits"], is_read(x["logits"], x, options), options.shaping)
     return first_of(u, columns(u), k)
 
 
-def first_of(u: Array, classes: Array, k: int) -> Arrays:
+def first_of(u: Array, classes: Array, k: Size) -> Arrays:
     """The `k` largest of `u` as `top`, with their `classes`. Of equals, the earlier comes first."""
     top, places = jax.lax.top_k(jnp.where(u == 0, 0, u), k)  # It would put -0 after 0.
     return {"top": top, "classes": in_each_row(classes, places)}

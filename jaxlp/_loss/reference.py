@@ -1,6 +1,7 @@
 """What the functions of logits mean. These hold all the logits, on every device."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,16 +11,23 @@ from jax import Array
 
 from jaxlp import _loss
 from jaxlp._core.arguments import Data, compiled, specifies
-from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.arithmetic import (
+    UNDERFLOW,
+    capped,
+    columns,
+    exp_excess,
+    exp_or_zero,
+    in_each_row,
+    nan_unless,
+    scaled,
+    times,
+)
 from jaxlp._core.specs import resharded, spec_of
-from jaxlp._core.types import sum_dtype
+from jaxlp._core.types import Size, sum_dtype
+from jaxlp._core.weighting import factored
 from jaxlp._loss import arguments
 from jaxlp._loss.arguments import Options
-from jaxlp._loss.cross_entropy import weighted
-from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.logits import Logits, Source
-from jaxlp._loss.pair_plain import divergence_terms
-from jaxlp._loss.plain import capped, columns, first_of, in_each_row
 from jaxlp._loss.results import Aux, LogProbs, Loss
 from jaxlp._loss.tokens import Tokens
 
@@ -72,7 +80,7 @@ def _cross_entropy(tokens: Tokens, options: Options) -> Loss:
 
     valid = jnp.ones_like(kept)
     if "targets" in tokens.given:
-        q = classes.gathered(tokens.array("targets").astype(surprise.dtype), axis=-1)
+        q = classes.gathered(tokens.given["targets"].astype(surprise.dtype), axis=-1)
         q = jnp.where(real & kept[..., None], q, 0)
         q = jnp.where((q == 0) & (surprise == jnp.inf), 0, q)
     else:
@@ -80,20 +88,20 @@ def _cross_entropy(tokens: Tokens, options: Options) -> Loss:
         q = (real & (columns(surprise) == tokens.labels[..., None])).astype(surprise.dtype)
     c = jnp.ones(classes.total, q.dtype) if tokens.class_weights is None else tokens.class_weights
     c = jax.lax.broadcast_to_rank(jnp.pad(c, (0, q.shape[-1] - classes.total)), q.ndim)
-    e, z_loss = (
-        tokens.scalar(n) if n in tokens.given else 0.0 for n in ("label_smoothing", "z_loss")
-    )
 
-    loss = times((1 - e) * c * q + e / classes.total * c, surprise).sum(-1)
+    loss = factored(c * q, surprise).sum(-1)
+    if "label_smoothing" in tokens.given:
+        e = tokens.scalar("label_smoothing")
+        spread = times(c, surprise).sum(-1) / classes.total
+        loss = nan_unless((e >= 0) & (e <= 1), factored(1 - e, loss) + factored(e, spread))
     if "z_loss" in tokens.given:
-        loss += z_loss * (c * q).sum(-1) * softmax.lse**2
+        loss += tokens.scalar("z_loss") * (c * q).sum(-1) * softmax.lse**2
     # A bad label has no term of its own. Its NaN reaches the whole row's gradient through `lse`.
     poison = nan_unless(valid, jnp.where(valid, 0, softmax.lse))
-    loss = jnp.where(kept, nan_unless((e >= 0) & (e <= 1), loss + poison), 0)
-    loss = weighted(loss, tokens.weights(options.reduction), options.reduction)
+    loss, kept = _reduced(loss + poison, tokens, options.reduction)
     if not options.return_aux:
         return loss
-    nll = times(q, surprise).sum(-1) + poison
+    nll = factored(q, surprise).sum(-1) + poison
     nll, lse, entropy = (jnp.where(kept, x, 0) for x in (nll, softmax.lse, softmax.entropy))
     return loss, Aux(nll, lse, jnp.where(kept & jnp.isfinite(lse), softmax.argmax, -1), entropy)
 
@@ -109,7 +117,7 @@ def _log_probs(tokens: Tokens) -> LogProbs:
     is_class = tokens.source.classes.contains(ids)
     values = -in_each_row(softmax.surprise, jnp.where(is_class, ids, 0))
     values = jnp.where(asked, nan_unless(is_class | ~asked, values), 0)
-    return LogProbs(values.reshape(tokens.array("ids").shape), entropy, lse)
+    return LogProbs(values.reshape(tokens.given["ids"].shape), entropy, lse)
 
 
 @compiled("beta", "reduction")
@@ -120,19 +128,58 @@ def _divergence(tokens: Tokens, teacher: Source, beta: float, reduction: str) ->
         -_whole_rows(_softmax(side, tokens).surprise)[..., :classes].astype(dtype)
         for side in (tokens.source, teacher)
     )
-    if beta > 0.5:
-        log_s, log_t, beta = log_t, log_s, 1 - beta
-    finite_s, finite_t = (jnp.where(log == -jnp.inf, 0, log) for log in (log_s, log_t))
-    terms = divergence_terms(log_s, log_t, finite_s - finite_t, beta)["divergence"]
-    losses = jnp.where(tokens.kept, terms.sum(-1), 0)
-    return weighted(losses, tokens.weights(reduction), reduction)
+    loss, _ = _reduced(_between(log_s, log_t, beta), tokens, reduction)
+    return loss
+
+
+def _between(log_s: Array, log_t: Array, beta: float) -> Array:
+    s, t = exp_or_zero(log_s), exp_or_zero(log_t)
+    if beta in (0, 1):
+        p, q, log_p, log_q = (t, s, log_t, log_s) if beta == 0 else (s, t, log_s, log_t)
+        impossible = ((p > 0) & (log_q == -jnp.inf)).any(-1)
+        finite_q = jnp.where(log_q == -jnp.inf, _floored(log_q), log_q)
+        return _kl(p, q, finite_q - _floored(log_p)) + jnp.where(impossible, jnp.inf, 0)
+    mixture = beta * t + (1 - beta) * s
+    s_over_t = _floored(log_s) - _floored(log_t)
+    from_teacher = _kl(t, mixture, _log_mixed(beta, 1 - beta, s_over_t))
+    from_student = _kl(s, mixture, _log_mixed(1 - beta, beta, -s_over_t))
+    return beta * from_teacher + (1 - beta) * from_student
+
+
+def _kl(p: Array, q: Array, log_q_over_p: Array) -> Array:
+    """As the sum of `q - p - p * log(q / p)`, in which no term is negative."""
+    r = jnp.where(p == 0, 1, log_q_over_p)
+    small = abs(r) < 0.5
+    return jnp.where(small, p * exp_excess(jnp.where(small, r, 0)), q - p - p * r).sum(-1)
+
+
+def _floored(log: Array) -> Array:
+    """The logarithm of a probability, as a finite constant where that is 0."""
+    return jnp.where(log < -2 * UNDERFLOW, -2 * UNDERFLOW, log)
+
+
+def _log_mixed(own: float, other: float, r: Array) -> Array:
+    """`log(own + other * exp(r))`, for shares that add up to 1."""
+    small = abs(r) < 1
+    near = jnp.log1p(other * jnp.expm1(jnp.where(small, r, 0)))
+    return jnp.where(small, near, jnp.logaddexp(math.log(own), math.log(other) + r))
+
+
+def _reduced(losses: Array, tokens: Tokens, reduction: str) -> tuple[Array, Array]:
+    """The result, and which tokens count in it."""
+    weightless = resharded(tokens.weights("sum") == 0, spec_of(losses))
+    kept = resharded(tokens.kept, spec_of(losses)) & ~(weightless & jnp.isinf(losses))
+    counted = dataclasses.replace(tokens, given=tokens.given | {"mask": kept})
+    weights = resharded(counted.weights(reduction), spec_of(losses))
+    terms = factored(weights, jnp.where(kept, losses, 0))
+    return terms if reduction == "none" else terms.sum(), kept
 
 
 @compiled("k")
-def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
+def _top_k(tokens: Tokens, k: Size) -> tuple[Array, Array]:
     softmax = _softmax(tokens.source, tokens)
     order = _whole_rows(softmax.order)
-    ids = first_of(order, columns(order), k)["classes"]
+    _, ids = jax.lax.top_k(jnp.where(order == 0, 0, order), k)  # It would put -0 after 0.
     values = -in_each_row(softmax.surprise, ids)
     return values, jnp.where(jnp.isnan(softmax.lse)[..., None], -1, ids)
 
@@ -159,23 +206,28 @@ def _softmax(source: Source, tokens: Tokens) -> _Softmax:
     if source.shaping.softcap is not None:
         x = capped(x, scale, source.shaping.softcap)
         scale = 1
-    row_scale = tokens.row_scale().get("row_scale")
+    scales = tokens.scales()
+
+    def tempered(u: Array) -> Array:
+        return scaled(scales.get("stretch"), scaled(scales.get("row_scale"), scale * u))
 
     order = jax.lax.stop_gradient(jnp.where(masked, -jnp.inf, jnp.sign(scale) * x))
     argmax = jax.lax.argmax(order, x.ndim - 1, jnp.int32)
     on_top = (columns(x) == argmax[..., None]) & ~masked
 
     def below(top: Array) -> Array:
-        return jnp.where(masked, -jnp.inf, scaled(row_scale, scale * (x - top)))
+        return jnp.where(masked, -jnp.inf, tempered(x - top))
 
     top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
-    confident = jnp.exp(below(top)).sum(-1, keepdims=True) < 2
+    confident = exp_or_zero(below(top)).sum(-1, keepdims=True) < 2
     top = jnp.where(confident, top, jax.lax.stop_gradient(top))
     z = jnp.where(confident & on_top, 0, below(top))
-    top = scaled(row_scale, scale * top)
-    log_sum = jnp.log1p((jnp.exp(z) - on_top.astype(z.dtype)).sum(-1, keepdims=True))
+    top = tempered(top)
+    log_sum = jnp.log1p((exp_or_zero(z) - on_top.astype(z.dtype)).sum(-1, keepdims=True))
     log_sum = nan_unless(jnp.isfinite(top) & on_top.any(-1, keepdims=True), log_sum)
 
     surprise = log_sum - z
-    entropy = times(jnp.exp(-surprise), surprise).sum(-1)
+    # A mask as large as the lowest float would overflow a derivative before it met its 0.
+    counted = jnp.where(surprise > UNDERFLOW, 0, surprise)
+    entropy = (jnp.exp(-counted) * counted).sum(-1)
     return _Softmax(surprise, (log_sum + top)[..., 0], entropy, argmax, order)

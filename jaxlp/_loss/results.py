@@ -1,14 +1,9 @@
 """What the functions return."""
 
 import dataclasses
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
-
-_OMITTED: Any = object()
 
 
 @jax.tree_util.register_dataclass
@@ -35,15 +30,7 @@ class Aux:
     nll: Array
     lse: Array
     argmax: Array
-    entropy: Array = _OMITTED
-
-    def __post_init__(self) -> None:
-        # An `Aux` of three specs, or of three arrays to start a loop with, has to match a real one.
-        if self.entropy is _OMITTED:
-            is_array = isinstance(self.lse, Array | np.ndarray)
-            with jax.debug_nans(False):
-                filler = jnp.full_like(self.lse, jnp.nan) if is_array else self.lse
-            object.__setattr__(self, "entropy", filler)
+    entropy: Array
 
 
 @jax.tree_util.register_dataclass

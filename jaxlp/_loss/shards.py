@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import scaled, times
+from jaxlp._core.arithmetic import times
 from jaxlp._core.specs import MeshAxes
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, pick
+from jaxlp._loss.temperature import decay, tempered
 from jaxlp._loss.types import NO_LABEL, SUMS, RowOptions
-
-_UNDERFLOW = 800  # `exp` of minus this is 0, even in f64.
 
 
 def own_operands(x: Arrays, options: RowOptions) -> Arrays:
@@ -47,12 +46,6 @@ def total_weight(x: Arrays, count: Array | int, like: Array) -> Array:
     return jnp.expand_dims(weight.astype(like.dtype), range(weight.ndim, like.ndim))
 
 
-def decay(row_scale: Array | None, rise: Array) -> Array:
-    """What a sum of exponentials is multiplied by when its maximum rises."""
-    vanishes = scaled(row_scale, rise) > _UNDERFLOW  # Then `rise` may overflow a derivative.
-    return jnp.where(vanishes, 0, jnp.exp(-scaled(row_scale, jnp.where(vanishes, 0, rise))))
-
-
 def merged(own: Arrays, x: Arrays, options: RowOptions, over: MeshAxes) -> Arrays:
     """The statistics of the devices along `over`, from each one's own. Differentiable."""
     if not over:
@@ -63,12 +56,12 @@ def merged(own: Arrays, x: Arrays, options: RowOptions, over: MeshAxes) -> Array
     if options.around_top:
         constants["argmax"] = jax.lax.pmin(jnp.where(rise == 0, own["argmax"], NO_LABEL), over)
         beaten = (own["argmax"] != constants["argmax"]) & (own["argmax"] != NO_LABEL)
-        sums = _with_pivot_in_sums(own, x.get("row_scale"), beaten)
+        sums = _with_pivot_in_sums(own, x, beaten)
 
-    factor = decay(x.get("row_scale"), rise)
+    factor, live_rise = decay(x, rise)
     sums["rest"] *= factor
     if "moment" in sums:
-        sums["moment"] = sums["moment"] * factor + sums["rest"] * jnp.where(factor == 0, 0, rise)
+        sums["moment"] = sums["moment"] * factor + sums["rest"] * live_rise
     if options.smoothing:
         weight = total_weight(own_operands(x, options), options.classes.real_length, rise)
         sums["gap"] += times(weight, rise)
@@ -77,11 +70,11 @@ def merged(own: Arrays, x: Arrays, options: RowOptions, over: MeshAxes) -> Array
     return constants | _summed(sums, over)
 
 
-def _with_pivot_in_sums(own: Arrays, row_scale: Array | None, beaten: Array) -> Arrays:
+def _with_pivot_in_sums(own: Arrays, x: Arrays, beaten: Array) -> Arrays:
     """Where another device has the larger logit, this one's pivot becomes an ordinary class."""
     sums = pick(own, SUMS)
     depth = jnp.where(beaten, own["max"] - own["pivot_logit"], 0)  # 0, but it has a derivative.
-    term = jnp.where(beaten, jnp.exp(-scaled(row_scale, depth)), 0)
+    term = jnp.where(beaten, jnp.exp(-tempered(x, depth)), 0)
     sums["rest"] += term
     sums["moment"] += term * depth
     sums["pivot_logit"] = jnp.where(beaten, 0, own["pivot_logit"])

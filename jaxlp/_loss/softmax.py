@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlp._core.arithmetic import scaled
 from jaxlp._core.modes import Pair, TwoModes
 from jaxlp._core.signature import Shard
 from jaxlp._core.types import INT32, Arrays, Types, jvp_of, omit, pick, sum_dtype
@@ -89,20 +90,21 @@ class Softmax(TwoModes, OnSoftmax):
         return y, self._completed(x, dx, y, dy)
 
     def _completed(self, x: Arrays, dx: Arrays, y: Arrays, dy: Arrays) -> Arrays:
-        """Adds the zeros, and what a tangent of `row_scale` contributes."""
+        """Adds the zeros, and what a tangent of `stretch` contributes."""
         dy = {name: jnp.zeros_like(y[name]) for name in ("max", *pick(y, SUMS))} | dy
-        if "row_scale" in dx:
-            for name, slope in self._slopes_in_scale(x, held_constant(y)).items():
-                dy[name] += slope * dx["row_scale"]
+        if "stretch" in dx:
+            for name, slope in self._slopes_in_stretch(x, held_constant(y)).items():
+                dy[name] += slope * dx["stretch"]
         return dy
 
-    def _slopes_in_scale(self, x: Arrays, y: Arrays) -> Arrays:
+    def _slopes_in_stretch(self, x: Arrays, y: Arrays) -> Arrays:
         x = own_operands(plain.with_pivots(x, y, self.options), self.options)
-        ones = {"row_scale": jnp.ones_like(x["row_scale"])}
+        ones = {"stretch": jnp.ones_like(x["stretch"])}
         _, slopes = jvp_of(lambda x: plain.sums(x, self.options), x, ones)
         if not self.options.around_top:
             return pick(slopes, ["rest"])
-        return {"rest": -y["moment"], "moment": slopes["moment"]}  # Mostly, only `rest` is used.
+        # Mostly only `rest` is used, and this form of its slope needs no pass over the logits.
+        return {"rest": -scaled(x["row_scale"], y["moment"]), "moment": slopes["moment"]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +174,7 @@ class SoftmaxGradient(LinearOnRows, OnSoftmax):
 
     def jvp(self, x: Arrays, dx: Arrays) -> Pair:
         dx = omit(dx, CONSTANTS)
-        if self.options.around_top or "row_scale" in dx or "logits" not in dx:
+        if self.options.around_top or "stretch" in dx or "logits" not in dx:
             return super().jvp(x, dx) if dx else (self(**x), {})
         found = SoftmaxCurvature(self.options)(**TANGENT.joined(x, pick(dx, ["logits", *SUMS])))
         return self(**x), {"d_logits": found["curvature"]}

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arguments import Constant
 from jaxlp._core.arithmetic import mean_of
-from jaxlp._core.specs import resharded, rows_at, varying_axes, varying_over
+from jaxlp._core.specs import resharded, rows_at, spec_of, varying_axes, varying_over
+from jaxlp._core.total import TOTAL
 from jaxlp._core.types import Arrays, pick
+from jaxlp._core.weighting import is_dropped, over_the_rest, weighted
 from jaxlp._loss.logits import Source
+from jaxlp._loss.temperature import scales_of
 from jaxlp._loss.types import NO_LABEL, RowOptions, Shaping
-
-Given = dict[str, Array | Constant]
 
 
 @jax.tree_util.register_dataclass
@@ -26,7 +26,7 @@ class Tokens:
     """
 
     source: Source
-    given: Given
+    given: Arrays
     ignore_index: int | None = dataclasses.field(default=None, metadata={"static": True})
     sharding: jax.NamedSharding | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -35,13 +35,9 @@ class Tokens:
         """Usually `ignore_index`, so that the kernels can take the labels as they come."""
         return self.ignore_index if self.ignore_index is not None and self.ignore_index < 0 else -1
 
-    def array(self, name: str) -> Array:
-        value = self.given[name]
-        return jnp.asarray(value.value, self.source.wide) if isinstance(value, Constant) else value
-
     def each(self, name: str) -> Array:
         """An argument with a value for each token."""
-        return jnp.broadcast_to(self.array(name), self.source.tokens)
+        return jnp.broadcast_to(self.given[name], self.source.tokens)
 
     @property
     def labels(self) -> Array:
@@ -50,7 +46,10 @@ class Tokens:
             np.int32(NO_LABEL), self.source.tokens, out_sharding=self.sharding
         )
         if "labels" in self.given:
-            labels = self._marked(self.array("labels"))
+            labels = self._marked(self.given["labels"])
+        if "labels" in self.given and self.has_weights:  # A weight of 0 excuses a bad label.
+            counts = self.source.classes.contains(labels) | (self.each("weights") != 0)
+            labels = jnp.where(counts, labels, self.skip_label)
         if "ids" in self.given and self.picks.shape[-1] != 0:
             labels = jnp.where((self.picks == self.skip_label).all(-1), self.skip_label, labels)
         for name in self._masks:
@@ -58,18 +57,23 @@ class Tokens:
         return self.source.classes.agreed(labels, NO_LABEL)
 
     @property
+    def has_weights(self) -> bool:
+        """Bool weights are only a mask."""
+        return "weights" in self.given and self.given["weights"].dtype != bool
+
+    @property
     def _masks(self) -> list[str]:
-        bool_weights = "weights" in self.given and self.array("weights").dtype == bool
-        return [*pick(self.given, ["mask", "weights"] if bool_weights else ["mask"])]
+        return [*pick(self.given, ["mask"] if self.has_weights else ["mask", "weights"])]
 
     @property
     def may_skip(self) -> bool:
-        return self.ignore_index is not None or bool(self._masks)
+        excuses = "labels" in self.given and self.has_weights
+        return self.ignore_index is not None or bool(self._masks) or excuses
 
     @property
     def picks(self) -> Array:
         """The ids, with an axis for them."""
-        ids = self.source.classes.agreed(self._marked(self.array("ids")), NO_LABEL)
+        ids = self.source.classes.agreed(self._marked(self.given["ids"]), NO_LABEL)
         return ids[..., None] if ids.ndim == len(self.source.tokens) else ids
 
     def _marked(self, labels: Array) -> Array:
@@ -88,7 +92,7 @@ class Tokens:
     def class_weights(self) -> Array | None:
         if "class_weights" not in self.given:
             return None
-        weights = jax.lax.stop_gradient(self.array("class_weights")).astype(self.source.wide)
+        weights = jax.lax.stop_gradient(self.given["class_weights"]).astype(self.source.wide)
         return self.source.classes.agreed(resharded(weights), jnp.nan)
 
     @property
@@ -101,7 +105,7 @@ class Tokens:
         return jnp.where(is_class, at_label, 1)
 
     def weights(self, reduction: str) -> Array:
-        """0 where the token is ignored. For a mean, they are divided by their total."""
+        """0 where the token is ignored. For a mean, they are divided by their total size."""
         wide = self.source.wide
         weights = (
             self.each("weights").astype(wide) if "weights" in self.given else jnp.ones((), wide)
@@ -109,19 +113,42 @@ class Tokens:
         weights = self.source.classes.agreed(jnp.where(self.kept, weights, 0), jnp.nan)
         if reduction != "mean":
             return weights
-        return mean_of(weights, (weights * self.label_weights).sum())
+        return mean_of(weights, (abs(weights) * self.label_weights).sum())
+
+    def dropped_share(self, losses: Array, reduction: str) -> Array | None:
+        """The part of a mean's divisor that comes from weights of 0 on infinite `losses`."""
+        if reduction != "mean" or not self.has_weights:
+            return None
+        weights = self.weights(reduction)
+        shares = resharded(weights * self.label_weights, spec_of(losses))
+        return jnp.where(is_dropped(weights, losses), shares, 0).sum()
+
+    def reduced(self, found: Arrays, reduction: str) -> Array:
+        """From each token's `loss`. A loop may have found their weighted sum already, as TOTAL."""
+        losses = found["loss"]
+        if TOTAL in found:
+            return over_the_rest(found[TOTAL], self.dropped_share(losses, reduction))
+        counted = self
+        if self.has_weights:
+            counted = self.without(is_dropped(self.weights("sum"), losses))
+        terms = weighted(counted.weights(reduction), losses)
+        return terms if reduction == "none" else terms.sum()
+
+    def without(self, dropped: Array) -> "Tokens":
+        kept = self.kept
+        mask = kept & ~resharded(dropped, spec_of(kept))
+        return dataclasses.replace(self, given=self.given | {"mask": mask})
 
     def scalar(self, name: str) -> Array:
-        return self.source.classes.agreed(self.array(name).astype(self.source.wide), jnp.nan)
+        return self.source.classes.agreed(self.given[name].astype(self.source.wide), jnp.nan)
 
-    def row_scale(self, factor: float = 1.0) -> Arrays:
-        """`factor / temperature`, and NaN where that is not positive. Nothing, if it is just 1."""
+    def scales(self, factor: float = 1.0) -> Arrays:
+        """The SCALES for `factor / temperature`. Nothing, if that is just 1."""
         wide = self.source.wide
         if "temperature" not in self.given:
             return {"row_scale": jnp.full_like(self.labels, factor, wide)} if factor != 1 else {}
         temperature = jnp.where(self.kept, self.each("temperature").astype(wide), 1)
-        scale = self.source.classes.agreed(factor / temperature, jnp.nan)
-        return {"row_scale": jnp.where((scale > 0) & jnp.isfinite(scale), scale, jnp.nan)}
+        return scales_of(self.source.classes.agreed(temperature, jnp.nan), factor)
 
     @property
     def _folds_scale(self) -> bool:
@@ -141,7 +168,7 @@ class Tokens:
     def row_operands(self) -> Arrays:
         """The small operands of a softmax with `row_options`."""
         x = {"labels": self.labels}
-        x |= self.row_scale(self.source.shaping.scale if self._folds_scale else 1)
+        x |= self.scales(self.source.shaping.scale if self._folds_scale else 1)
         if "ids" in self.given:
             x["picks"] = self.picks
         weights = self.class_weights

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import max_dim, min_dim
 
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.arithmetic import scaled
+from jaxlp._core.arithmetic import nan_unless
 from jaxlp._core.body import KEPT, TOKENS, Chunk, Derivative, DTypes, Jvp
+from jaxlp._core.chunks import sliced_in_a_loop
 from jaxlp._core.loop import Loop
 from jaxlp._core.modes import Pair
 from jaxlp._core.signature import Axes, Shard, Signature
@@ -20,15 +22,15 @@ from jaxlp._core.split import Split
 from jaxlp._core.types import INT32, Arrays, Size, Types, is_symbolic, pick, sum_dtype
 from jaxlp._loss import kernels
 from jaxlp._loss.arguments import check_top_k
-from jaxlp._loss.distribution import nan_unless
 from jaxlp._loss.head import HeadBody
 from jaxlp._loss.log_probs import HeadLogProbs, of_tokens
 from jaxlp._loss.logits import Logits
 from jaxlp._loss.over_head import head_operands
 from jaxlp._loss.plain import first_of
 from jaxlp._loss.product_kernel import product
-from jaxlp._loss.shards import decay, in_all_classes, own_operands
+from jaxlp._loss.shards import in_all_classes, own_operands
 from jaxlp._loss.softmax import OnSoftmax
+from jaxlp._loss.temperature import SCALES, decay, tempered
 from jaxlp._loss.tokens import Tokens, own_logits
 from jaxlp._loss.types import NO_LABEL
 
@@ -55,7 +57,8 @@ def top_k(
 
     Args:
       logits: `[..., V]` floats, or a `Logits`. The leading axes are the tokens.
-      k: How many classes to find, from 1 to the number of classes.
+      k: How many classes to find, from 1 to the number of classes. Under `jax.export` it may be
+        symbolic.
       temperature: Positive divisors that broadcast to the tokens. They may be traced, and are
         differentiable.
       vocab_axis_name: Inside `shard_map`, the mesh axis that splits the columns. The classes that
@@ -78,7 +81,7 @@ def top_k(
 
 
 @compiled("k")
-def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
+def _top_k(tokens: Tokens, k: Size) -> tuple[Array, Array]:
     source = tokens.source
     classes = source.classes
     rows = tokens.row_options(around_top=True)
@@ -96,8 +99,8 @@ def _top_k(tokens: Tokens, k: int) -> tuple[Array, Array]:
     return chosen.values, jnp.where(jnp.isnan(chosen.lse)[..., None], -1, ids)
 
 
-def _at_most(k: int, length: Size) -> int:
-    return k if is_symbolic(length) else min(k, length)
+def _at_most(k: Size, length: Size) -> Size:
+    return k if is_symbolic(length) and not is_symbolic(k) else min_dim(k, length)
 
 
 def _side_by_side(array: Array, over: MeshAxes) -> Array:
@@ -108,7 +111,7 @@ def _side_by_side(array: Array, over: MeshAxes) -> Array:
     )
 
 
-def _merged(own: Arrays, over: MeshAxes, k: int) -> Arrays:
+def _merged(own: Arrays, over: MeshAxes, k: Size) -> Arrays:
     if not over:
         return own
     return first_of(_side_by_side(own["top"], over), _side_by_side(own["classes"], over), k)
@@ -118,7 +121,7 @@ def _merged(own: Arrays, over: MeshAxes, k: int) -> Arrays:
 class _Largest(OnSoftmax):
     """The `k` largest shaped logits as `top`, and their `classes`."""
 
-    k: int
+    k: Size
 
     def result_dtypes(self, x: Types) -> Mapping[str, np.dtype]:
         return {"top": sum_dtype(x["logits"].dtype), "classes": INT32}
@@ -138,7 +141,7 @@ class _Largest(OnSoftmax):
 class _HeadTopK(HeadBody):
     """Goes through the classes in tiles, with a running list of the largest."""
 
-    k: int
+    k: Size
 
     @property
     def axes(self) -> Mapping[str, Axes]:
@@ -153,17 +156,17 @@ class _HeadTopK(HeadBody):
         return {"picks": self.k}
 
     @property
-    def _tile(self) -> int:
-        return max(_TILE, 4 * self.k)
+    def _tile(self) -> Size:
+        return max_dim(_TILE, 4 * self.k)
 
     def floats_held(self, shard: Shard, derivatives: Sequence[Derivative]) -> int:
-        return min(super().floats_held(shard, derivatives), self._tile)
+        return min_dim(super().floats_held(shard, derivatives), self._tile)
 
     def values(self, chunk: Chunk, x: Arrays) -> Arrays:
         x = self.harmless(x)
         length = x["head"].shape[self.projection.class_axis("head")]
         # The first tile takes the remainder, and has at least `k` classes.
-        later = 0 if is_symbolic(length) else max(length - self.k, 0) // self._tile
+        later = 0 if is_symbolic(length, self.k) else max(length - self.k, 0) // self._tile
         first = length - later * self._tile
         in_tile = functools.partial(self._in_tile, chunk, x)
         best, sums = in_tile(0, first)
@@ -180,15 +183,15 @@ class _HeadTopK(HeadBody):
         over = chunk.vocabulary.axes
         sums = {name: _side_by_side(array, over) for name, array in sums.items()}
         best = _merged(best, over, self.k)
-        return self.finished(chunk, x, _normalized(best, sums, x.get("row_scale")))
+        return self.finished(chunk, x, _normalized(best, sums, x))
 
     def _in_tile(
         self, chunk: Chunk, x: Arrays, start: Array | int, length: Size
     ) -> tuple[Arrays, Arrays]:
         """A tile's largest logits, and its `max` and `rest`."""
         tile = {
-            name: jax.lax.dynamic_slice_in_dim(
-                array, start, length, self.projection.class_axis(name)
+            name: sliced_in_a_loop(
+                chunk.shard, array, start, length, self.projection.class_axis(name)
             )
             for name, array in pick(x, ["head", "bias"]).items()
         }
@@ -201,21 +204,21 @@ class _HeadTopK(HeadBody):
             logits += tile["bias"].astype(wide)[None]
 
         rows = dataclasses.replace(self.rows, classes=Split((), length, length))
-        operands = pick(x, ["labels", "row_scale"]) | {"logits": logits, "class_limit": real[None]}
+        operands = pick(x, ["labels", *SCALES]) | {"logits": logits, "class_limit": real[None]}
         best = kernels.largest(chunk.shard, operands, rows, _at_most(self.k, length))
         best["classes"] += chunk.vocabulary.start + start
         return best, pick(kernels.softmax(chunk.shard, operands, rows), ["max", "rest"])
 
 
-def _normalized(best: Arrays, sums: Arrays, row_scale: Array | None) -> Arrays:
+def _normalized(best: Arrays, sums: Arrays, x: Arrays) -> Arrays:
     """`sums` holds each tile's statistics. Each `rest` leaves out that tile's largest term, a 1."""
     top = best["top"][:, :1]
     rise = top - sums["max"]
-    factors = decay(row_scale, rise)
+    factors, _ = decay(x, rise)
     beaten = jnp.where(rise == 0, 0, factors).sum(-1) + ((rise == 0).sum(-1, top.dtype) - 1)
     log_sum = jnp.log1p((factors * sums["rest"]).sum(-1) + beaten)[:, None]
-    valid = jnp.isfinite(scaled(row_scale, top) + log_sum)
-    values = nan_unless(valid, scaled(row_scale, best["top"] - top) - log_sum)
+    valid = jnp.isfinite(tempered(x, top) + log_sum)
+    values = nan_unless(valid, tempered(x, best["top"] - top) - log_sum)
     return {"values": values, "ids": jnp.where(valid, best["classes"], -1)}
 
 

@@ -8,12 +8,13 @@ from jaxlp._core.body import TOKENS, VOCABULARY
 from jaxlp._core.signature import Axes
 from jaxlp._core.split import Split
 from jaxlp._core.types import F16, F32, Marker
+from jaxlp._loss.temperature import SCALES
 
 # Never a class.
 NO_LABEL = 2**31 - 1
 
 # The operands of a softmax. The first two are always there.
-ROWS = ("logits", "labels", "class_weights", "row_scale", "picks", "targets")
+ROWS = ("logits", "labels", "class_weights", *SCALES, "picks", "targets")
 # Its differentiable results. Beside them are the constants `max` and `argmax`.
 LABEL_SUMS = ("rest", "pivot_logit", "gap")
 TARGET_SUMS = ("target_mass", "target_gap", "pivot_target")

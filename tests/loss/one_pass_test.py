@@ -156,12 +156,6 @@ class OnePassTest(support.TestCase):
         for bad in ({"temperature": 0.0}, {"temperature": -1.0}, {"label_smoothing": 1.5}):
             self.assert_same(loss(options | bad), np.nan)
 
-    def test_aux_of_three_fields_matches_one_of_four(self):
-        _, aux = jaxlp.cross_entropy(np.zeros((2, 3), F32), [0, 1], return_aux=True)
-        for field in (jnp.zeros(2), jax.P("x"), 0):
-            three = jaxlp.Aux(field, field, field)
-            self.assertEqual(jax.tree.structure(three), jax.tree.structure(aux))
-
 
 if __name__ == "__main__":
     absltest.main()

@@ -176,6 +176,27 @@ class ArgumentsTest(support.TestCase):
             self.assert_same(jaxlp.add_rows(MATRIX, ids, MATRIX), MATRIX)
             self.assert_same(jaxlp.cross_entropy(MATRIX[0], jnp.uint32(2**32 - 100)), NAN)
 
+    @parameterized.parameters(
+        (np.array([2**32 + 1]), None, NAN),
+        ([2**32 + 1], -1, NAN),
+        (np.array([2**32 + 1]), 2**32 + 1, 0),
+        (np.array([-1], np.int8), -1, 0),
+        (np.array([-1]), -(2**32), NAN),
+        (np.array([2**32 - 1], np.uint32), -1, NAN),
+    )
+    def test_parts_of_a_list_do_not_wrap_either(self, part, padding_idx, expected):
+        def first_column(on_device):
+            return jaxlp.embedding(MATRIX, [on_device, part], padding_idx=padding_idx)[:, 0, 0]
+
+        for run in (first_column, jax.jit(first_column)):
+            self.assert_same(run(jnp.array([1])), [4, expected])
+
+    def test_wide_masks_and_weights_do_not_wrap(self):
+        wide = np.array([2**32, 0, 3 * 2**32])
+        for name in ("mask", "weights"):
+            exact = oracle.CrossEntropy(MATRIX, [0, 1, 2], **{name: wide}).loss
+            self.assert_close(jaxlp.cross_entropy(MATRIX, [0, 1, 2], **{name: wide}), exact)
+
     @parameterized.parameters(F32, np.dtype(np.float64))
     def test_with_x64_only_float64_leaves_the_kernels(self, dtype):
         table, ids = self.normal((7, 4), dtype), self.integers((5, 2), 7).astype(np.int64)

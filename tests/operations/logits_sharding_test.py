@@ -94,6 +94,19 @@ class LogitsShardingTest(ShardingTestCase):
         self.assertLessEqual(max(t.size for t in transfers if t.size != 200 * 8), 12 * 8)
 
     @parameterized.parameters(False, True)
+    def test_pipeline_that_leaves_an_explicit_axis_open(self, from_head):
+        function, arrays, specs = problem(self, from_head)
+        stages = jax.tree.map(lambda spec: P("x") if spec[0] == "x" else P(), specs[1:])
+
+        @jax.shard_map(in_specs=stages, out_specs=(P(), P("x")), axis_names={"x"})
+        def pipeline(*arrays):
+            total, ids = function(*arrays)
+            return jax.lax.psum(total, "x"), ids
+
+        results, _ = self.run_sharded(derivatives(pipeline), make_mesh("explicit"), arrays, specs)
+        assert_as_the_reference(self, results, function, arrays)
+
+    @parameterized.parameters(False, True)
     def test_sizes_that_do_not_divide_the_mesh(self, from_head):
         function, arrays, specs = problem(self, from_head, tokens=7, width=5, classes=5)
 

@@ -130,6 +130,28 @@ class ShardMapTest(ShardingTestCase):
 
 
 class PipelineTest(ShardingTestCase):
+    @parameterized.parameters("loss", "lookup", "bags", "linear", "linear, per token")
+    def test_open_explicit_axis(self, name):
+        loss, *problem = self.problem(name, "both")
+        arrays, specs = self.with_tangent(*problem)
+        stages = jax.tree.map(lambda spec: P("x") if spec[:1] == ("x",) else P(), specs[1:])
+
+        @jax.shard_map(in_specs=stages, out_specs=P(), axis_names={"x"})
+        def pipeline(*arrays):
+            return jax.lax.psum(loss(*arrays), "x")
+
+        def in_turn(*arrays, api):
+            def half(index):
+                def part(x, spec):
+                    return jnp.split(x, 2)[index] if spec == P("x") else x
+
+                return loss(*jax.tree.map(part, arrays, stages), api=api)
+
+            return half(0) + half(1)
+
+        results, _ = self.run_sharded(derivatives(pipeline), make_mesh("explicit"), arrays, specs)
+        self.assert_as_on_one_device(results, in_turn, arrays)
+
     def test_open_axes_of_size_one_keep_the_kernels(self):
         loss, *problem = self.problem("linear", "both")
         arrays, _ = self.with_tangent(*problem)

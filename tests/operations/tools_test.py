@@ -5,6 +5,7 @@ import pickle
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
@@ -13,6 +14,7 @@ from jax.sharding import AxisType
 
 import jaxlp
 from tests import oracle, support
+from tests.operations import meshes
 from tests.operations.catalog import for_each_operation
 from tests.operations.transformations_test import Problem, objective
 from tests.support import F32, configured
@@ -122,6 +124,74 @@ class ToolsTest(support.TestCase):
         with jax.numpy_dtype_promotion("strict"):
             lowered = jax.jit(lambda y: jax.jvp(gradient, (y,), (y,))).lower(moving)
         self.assertEqual({t.dtype for t in jax.tree.leaves(lowered.out_info)}, {support.BF16})
+
+    @parameterized.parameters("auto", "explicit")
+    def test_executable_on_a_mesh_can_be_pickled(self, kind):
+        hidden, head, labels = self.normal((6, 3)), self.normal((8, 3)), self.integers(6, 8)
+        mesh = meshes.make_mesh(kind)
+        with jax.set_mesh(mesh), support.compilation_cache_in(None):
+            arrays = jax.device_put((hidden, head, labels), (P("x"), P("y"), P("x")))
+            compiled = jax.jit(jax.grad(jaxlp.linear_cross_entropy)).lower(*arrays).compile()
+        self.assertIn("softmax", support.kernel_jobs(compiled.as_text()))
+        saved = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
+        loaded = serialize_executable.deserialize_and_load(*saved, backend="cpu")
+        exact, *_ = oracle.LinearCrossEntropy(hidden, head, 0, labels).gradients()
+        self.assert_close(loaded(*arrays).ravel(), exact.ravel())
+
+    @parameterized.product(api=support.APIS, from_head=[False, True])
+    def test_top_k_exports_with_a_symbolic_k(self, api, from_head):
+        hidden, head = self.normal((2, 3)), self.normal((9, 3))
+
+        def best(hidden, like):
+            logits = jaxlp.Logits(hidden, head) if from_head else hidden @ head.T
+            return api.top_k(logits, like.shape[0])
+
+        def with_gradient(hidden, like):
+            return *best(hidden, like), jax.grad(lambda x: best(x, like)[0].sum())(hidden)
+
+        export = jax.export.export(jax.jit(with_gradient), disabled_checks=jaxlp.export_checks())
+        (k,) = jax.export.symbolic_shape("k", constraints=["k <= 9"])
+        exported = export(hidden, jax.ShapeDtypeStruct((k,), F32))
+        logits = oracle.f64(hidden) @ head.T
+        for count in (1, 4):
+            values, ids, gradient = exported.call(hidden, np.zeros(count, F32))
+            exact_values, exact_ids = oracle.top_k(logits, count)
+            self.assert_close(values, exact_values)
+            self.assert_same(ids, exact_ids)
+            d_logits = oracle.LogProbs(logits, exact_ids).of_z(np.ones((2, count)), 0, 0)
+            self.assert_close(gradient.ravel(), (d_logits @ head).ravel())
+        with self.assertRaisesRegex(ValueError, "^k must be in"):
+            export(hidden, jax.ShapeDtypeStruct(jax.export.symbolic_shape("k"), F32))
+
+    @parameterized.parameters(float, F32.type, jnp.float32)
+    def test_new_value_of_an_option_compiles_nothing(self, number):
+        logits, labels = jax.device_put((self.normal((2, 3)), np.array([0, 2])))
+
+        def run(value):
+            options = {"temperature": value, "label_smoothing": value, "z_loss": value}
+            jaxlp.log_probs(logits, labels, temperature=value)
+            jaxlp.divergence(logits, logits, temperature=value)
+            jaxlp.top_k(logits, 2, temperature=value)
+            return jaxlp.cross_entropy(logits, labels, **options)
+
+        first, *later = map(number, (0.25, 0.5, 0.75))
+        jax.clear_caches()
+        with support.compilations() as compiled:
+            run(first)
+        self.assertNotEmpty(compiled)
+        with support.compilations() as compiled, jax.transfer_guard("disallow"):
+            losses = [run(value) for value in later]
+        self.assertEmpty(compiled)
+        options = dict.fromkeys(("temperature", "label_smoothing", "z_loss"), 0.75)
+        self.assert_close(losses[-1], oracle.CrossEntropy(logits, labels, **options).loss)
+
+    @parameterized.parameters("auto", "explicit")
+    def test_transfer_guard_with_an_option_on_a_mesh(self, kind):
+        arrays = self.normal((4, 6)), self.integers(4, 6)
+        sharded = jax.device_put(arrays, jax.NamedSharding(meshes.make_mesh(kind), P("x")))
+        with jax.transfer_guard("disallow"):
+            loss = jaxlp.cross_entropy(*sharded, temperature=0.5)
+        self.assert_close(loss, oracle.CrossEntropy(*arrays, temperature=0.5).loss)
 
     def test_functions_and_aux_can_be_pickled(self):
         for api in (jaxlp, jaxlp.reference):
