@@ -15,7 +15,7 @@ else
 endif
 
 # The tests that repeat others: for every function, every layout or every instruction set.
-MATRICES := operations and (transformations_test or tools_test or sharding_test or traffic_test)
+MATRICES := operations and (transformations_test or long_rows_test or tools_test or sharding_test or traffic_test)
 SAMPLE := test_eager or test_empty_batch or Persistent
 EXHAUSTIVE := ($(MATRICES) and not ($(SAMPLE))) or EachInstructionSetTest
 

@@ -10,7 +10,7 @@ ALLOWANCES = {
     "f32 gradient that changes sign": 512,
     # Most second derivatives of a divergence are products of two small probabilities, so the median
     # element is a thousandth of the terms that cancel.
-    "f32 higher derivative of a softmax's functions": 4096,
+    "f32 higher derivative of a divergence": 4096,
     # In the head's gradient the labels' terms are hundreds of times the median element, and in a
     # Hessian product they cancel down to it.
     "f32 head of many classes": 4096,

@@ -11,6 +11,11 @@ from tests import support
 
 PACKAGE = support.ROOT / "jaxlp"
 MAY_IMPORT = {"_core": {"_core"}, "_loss": {"_core", "_loss"}, "_rows": {"_core", "_rows"}}
+# The public functions, for their signatures, and the modules that check and hold arguments.
+REFERENCE_MAY_IMPORT = {
+    "jaxlp._loss",
+    *(f"jaxlp._loss.{name}" for name in ("arguments", "logits", "results", "tokens")),
+}
 
 
 def name_of(path):
@@ -41,6 +46,13 @@ class LayoutTest(absltest.TestCase):
             self.assertSameElements(
                 {name.partition(".")[2].partition(".")[0] for name in found}, allowed
             )
+
+    def test_reference_shares_no_arithmetic_with_what_it_specifies(self):
+        paths = sorted(PACKAGE.glob("_*/reference*.py"))
+        self.assertNotEmpty(paths)
+        for path in paths:
+            own = {name for name in imports(path) if not name.startswith("jaxlp._core")}
+            self.assertContainsSubset(own, REFERENCE_MAY_IMPORT, path)
 
     def test_no_cycles(self):
         graph = {name: set(imports(path)) for name, path in MODULES.items()}

@@ -277,7 +277,7 @@ def _stacked_indices(name: str, parts: Data, special: int | None) -> tuple[Array
 
     def narrowed(part: Data) -> Array:
         narrow, own_special = indices(name, part, special)
-        return narrow if keeps else _narrowed_on_device(narrow, own_special)
+        return narrow if keeps else jnp.asarray(_narrowed_on_device(narrow, own_special))
 
     stacked = numeric_array(name, jax.tree.map(narrowed, parts))
     check_count(name, stacked.size, "elements")

@@ -28,7 +28,7 @@ class Operation:
       kernels: the custom calls of its value.
       shapes: of the arguments, with symbolic sizes.
       allowance: for gradients, from tests/allowances.py.
-      higher_allowance: the same for higher derivatives.
+      higher_allowance: the same for whole Hessians.
       takes_turns: it shares its rules with several others, and is slow to compile.
     """
 
@@ -129,12 +129,13 @@ def _log_probs(api, x):
 
 def _divergence(api, x):
     student, exact = _side(x, softcap=3.0)
-    teacher, other_exact = _side(x, "other_", num_classes=3)
+    classes = x["head"].shape[0] if "head" in x else x["logits"].shape[-1]
+    teacher, other_exact = _side(x, "other_", num_classes=classes)
     temperature = x.get("temperature", 1.0)
     if api:
         return api.divergence(student, teacher, beta=0.3, temperature=temperature)
     student = oracle.Softmax(exact(), softcap=3.0, temperature=temperature)
-    teacher = oracle.Softmax(other_exact(), num_classes=3, temperature=temperature)
+    teacher = oracle.Softmax(other_exact(), num_classes=classes, temperature=temperature)
     return oracle.Divergence(student, teacher, beta=0.3).loss
 
 
@@ -145,17 +146,18 @@ def _top_k(api, x):
     return -values
 
 
-def _of_logits(function, kernels, *names, constant=()):
+def _post_training(classes, function, kernels, *names, constant=()):
     """`function` takes the API, or None for the oracle, and the arguments with these names."""
+    shapes = _shapes_of_logits(classes)
 
     def draw(case):
-        x = {name: case.normal(shape) for name, (shape, _) in _LOGITS_SHAPES.items()}
+        x = {name: case.normal(shape) for name, (shape, _) in shapes.items()}
         x |= {name: _positive(case, x[name].shape) for name in ("targets", "temperature")}
         x |= {
             "smoothing": x["temperature"][0] / 4,
             "mask": case.rng.permutation(np.int32([0, 1, 1])),
         }
-        x["ids"] = case.integers((3, 2), 3)
+        x["ids"] = case.integers((3, 2), classes)
         x["ids"][case.rng.integers(3)] = -100
         return {name: np.asarray(x[name]) for name in (*names, *constant)}
 
@@ -165,27 +167,28 @@ def _of_logits(function, kernels, *names, constant=()):
         draw,
         names,
         kernels | (support.product_kernels() if "head" in names else set()),
-        {name: symbolic for name, (_, symbolic) in _LOGITS_SHAPES.items()},
+        {name: symbolic for name, (_, symbolic) in shapes.items()},
         "f32 gradient that changes sign",
-        "f32 higher derivative of a softmax's functions",
         takes_turns=True,
     )
 
 
-_LOGITS_SHAPES = {
-    "logits": ((3, 3), "n, 3"),
-    "hidden": ((3, 2), "n, d"),
-    "head": ((3, 2), "3, d"),
-    "other_logits": ((3, 4), "n, 4"),
-    "other_hidden": ((3, 1), "n, e"),
-    "other_head": ((4, 1), "4, e"),
-    "targets": ((3, 3), "n, 3"),
-    "ids": ((3, 2), "n, m"),
-    "temperature": (3, "n"),
-    "mask": (3, "n"),
-    "smoothing": ((), ""),
-}
-_HEAD = ("hidden", "head")
+def _shapes_of_logits(classes):
+    """Each argument's shape, and the same with symbolic sizes."""
+    padded = classes + 1
+    return {
+        "logits": ((3, classes), f"n, {classes}"),
+        "hidden": ((3, 2), "n, d"),
+        "head": ((classes, 2), f"{classes}, d"),
+        "other_logits": ((3, padded), f"n, {padded}"),
+        "other_hidden": ((3, 1), "n, e"),
+        "other_head": ((padded, 1), f"{padded}, e"),
+        "targets": ((3, classes), f"n, {classes}"),
+        "ids": ((3, 2), "n, m"),
+        "temperature": (3, "n"),
+        "mask": (3, "n"),
+        "smoothing": ((), ""),
+    }
 
 
 def _taken(api, table, ids):
@@ -246,33 +249,45 @@ def _draw_set(case):
 
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
 
+
+def of_logits(classes):
+    """The functions of logits, with about this many classes."""
+    build = functools.partial(_post_training, classes)
+    head = "hidden", "head"
+    return {
+        "cross_entropy": Operation(
+            lambda api, **x: api.cross_entropy(**x, **OPTIONS),
+            lambda **x: oracle.CrossEntropy(**x, **OPTIONS).loss,
+            lambda case: {
+                "logits": case.normal((4, classes + 2)),
+                **_draw_targets(case, 4, classes + 2),
+            },
+            ("logits", "weights"),
+            {"softmax"},
+            {"logits": "n, v", **_TARGET_SHAPES},
+        ),
+        # Its gradients are smaller than its logits, and the next one's are larger.
+        "linear_loss": _linear(7, 2, classes + 2, "mean"),
+        "linear_loss_of_few_tokens": _linear(3, 4, classes, "sum"),
+        "linear_loss_per_token": _linear(5, 2, classes + 1, "none"),
+        "soft_targets": build(
+            _soft_targets, {"softmax"}, "logits", "targets", "smoothing", constant=["mask"]
+        ),
+        "head_soft_targets": build(_soft_targets, {"softmax"}, *head, "targets", constant=["mask"]),
+        "log_probs": build(_log_probs, {"softmax"}, "logits", "temperature", constant=["ids"]),
+        "head_log_probs": build(_log_probs, {"softmax"}, *head, "temperature", constant=["ids"]),
+        "divergence": dataclasses.replace(
+            build(_divergence, {"divergence"}, "logits", "other_logits", "temperature"),
+            higher_allowance="f32 higher derivative of a divergence",
+        ),
+        "head_divergence": build(_divergence, {"divergence"}, *head, "other_hidden", "other_head"),
+        "top_k": build(_top_k, {"top_k"}, "logits", "temperature"),
+        "head_top_k": build(_top_k, {"top_k"}, *head),
+    }
+
+
 OPERATIONS = {
-    "cross_entropy": Operation(
-        lambda api, **x: api.cross_entropy(**x, **OPTIONS),
-        lambda **x: oracle.CrossEntropy(**x, **OPTIONS).loss,
-        lambda case: {"logits": case.normal((4, 5)), **_draw_targets(case, 4, 5)},
-        ("logits", "weights"),
-        {"softmax"},
-        {"logits": "n, v", **_TARGET_SHAPES},
-    ),
-    # Its gradients are smaller than its logits, and the next one's are larger.
-    "linear_loss": _linear(7, 2, 5, "mean"),
-    "linear_loss_of_few_tokens": _linear(3, 4, 3, "sum"),
-    "linear_loss_per_token": _linear(5, 2, 4, "none"),
-    "soft_targets": _of_logits(
-        _soft_targets, {"softmax"}, "logits", "targets", "smoothing", constant=["mask"]
-    ),
-    "head_soft_targets": _of_logits(
-        _soft_targets, {"softmax"}, *_HEAD, "targets", constant=["mask"]
-    ),
-    "log_probs": _of_logits(_log_probs, {"softmax"}, "logits", "temperature", constant=["ids"]),
-    "head_log_probs": _of_logits(_log_probs, {"softmax"}, *_HEAD, "temperature", constant=["ids"]),
-    "divergence": _of_logits(_divergence, {"divergence"}, "logits", "other_logits", "temperature"),
-    "head_divergence": _of_logits(
-        _divergence, {"divergence"}, *_HEAD, "other_hidden", "other_head"
-    ),
-    "top_k": _of_logits(_top_k, {"top_k"}, "logits", "temperature"),
-    "head_top_k": _of_logits(_top_k, {"top_k"}, *_HEAD),
+    **of_logits(classes=3),
     "embedding": Operation(
         lambda api, **x: api.embedding(**x, **LOOKUP),
         lambda table, ids: oracle.Bags(table, ids, [(i, i + 1) for i in range(7)], **LOOKUP).pooled,

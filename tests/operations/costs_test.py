@@ -129,8 +129,6 @@ class ScratchTest(CostTestCase):
 
     @cases(JOBS, mappable)
     def test_vmap(self, job, argument):
-        if "_of_few_" in self.id() and not support.product_kernels():
-            self.skipTest("a known limit: XLA's CPU products cannot add to a total in place")
         # XLA gives all of that plain value to one library call, whose memory it does not report.
         is_hidden = "soft_targets" in self.id()
         for transformation in [gradients] if is_hidden else [value, gradients]:
@@ -188,8 +186,6 @@ class LinearLossTest(CostTestCase):
 
     @parameterized.parameters(BF16, F32)
     def test_tangent_holds_nothing_of_the_heads_size(self, head_dtype):
-        if head_dtype == F32 and not support.product_kernels():
-            self.skipTest("XLA's products need a master head rounded beforehand")
         job = linear_job(1024, 2048, 32000, head_dtype, chunk_size=128)
         self.assertLess(scratch(job, tangent), 32000 * 2048 * 2 / 2 + BLOCKS)
 

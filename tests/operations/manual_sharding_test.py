@@ -19,6 +19,7 @@ from tests.operations.meshes import (
     SPLITS,
     ShardingTestCase,
     derivatives,
+    exact_form,
     make_mesh,
 )
 from tests.support import F32
@@ -140,17 +141,20 @@ class PipelineTest(ShardingTestCase):
         def pipeline(*arrays):
             return jax.lax.psum(loss(*arrays), "x")
 
-        def in_turn(*arrays, api):
-            def half(index):
+        def in_turn(*arrays):
+            def stage(index):
                 def part(x, spec):
-                    return jnp.split(x, 2)[index] if spec == P("x") else x
+                    return np.split(x, 2)[index] if spec == P("x") else x
 
-                return loss(*jax.tree.map(part, arrays, stages), api=api)
+                return exact_form(loss)(*jax.tree.map(part, arrays, stages))
 
-            return half(0) + half(1)
+            def joined(first, second, spec):
+                return np.concatenate([first, second]) if spec == P("x") else first + second
+
+            return jax.tree.map(joined, stage(0), stage(1), (P(), stages[0]))
 
         results, _ = self.run_sharded(derivatives(pipeline), make_mesh("explicit"), arrays, specs)
-        self.assert_as_on_one_device(results, in_turn, arrays)
+        self.assert_derivatives(results, in_turn, arrays)
 
     def test_open_axes_of_size_one_keep_the_kernels(self):
         loss, *problem = self.problem("linear", "both")

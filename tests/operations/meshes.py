@@ -8,11 +8,12 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxlp
-from tests import hlo, oracle, support
+from tests import hlo, support
+from tests.operations import mesh_oracle
+from tests.operations.mesh_oracle import OPTIONS
 from tests.support import F32
 
 TOKENS, CLASSES, DEPTH = 24, 400, 16
-OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
 # The mesh axes of the tokens, the vocabulary and the hidden axis.
 SPLITS = {
     "tokens": (("x", "y"), None, None),
@@ -82,6 +83,13 @@ def bag_loss(point, ids, offsets=None, api=jaxlp, mode="mean", **options):
     ).sum()
 
 
+def exact_form(loss):
+    """Of one of the losses above, with its options."""
+    if isinstance(loss, functools.partial):
+        return functools.partial(exact_form(loss.func), **loss.keywords)
+    return getattr(mesh_oracle, loss.__name__)
+
+
 class ShardingTestCase(support.TestCase):
     def problem(self, name, split, tokens=TOKENS, classes=CLASSES, depth=DEPTH):
         """A loss, its point and constants, and their specs."""
@@ -128,14 +136,19 @@ class ShardingTestCase(support.TestCase):
         return (arrays[0], tangent, *arrays[1:]), (specs[0], *specs)
 
     def assert_as_on_one_device(self, actual, loss, arrays):
-        """The oracle is the reference in float64, which the kernels' tests hold to NumPy."""
-        with jax.enable_x64():
-            wide = jax.tree.map(lambda x: oracle.f64(x) if x.dtype == F32 else x, arrays)
-            expected = jax.jit(derivatives(functools.partial(loss, api=jaxlp.reference)))(*wide)
-        for found, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-            is_head = exact.shape == (CLASSES, DEPTH) and len(arrays[0]) == 3
+        self.assert_derivatives(actual, exact_form(loss), arrays)
+
+    def assert_derivatives(self, actual, exact, arrays):
+        """`actual` is from `derivatives`, and `exact` is a function as in mesh_oracle.py."""
+        *first, products = mesh_oracle.derivatives(exact, *arrays)
+        for found, expected in zip(*map(jax.tree.leaves, (actual[:3], first)), strict=True):
+            of_weights = np.shape(expected) == np.shape(arrays[2]) != ()  # Of a bag's ids.
+            allowance = "weights of a mean" if of_weights else None
+            self.assert_close(np.ravel(found), np.ravel(expected), allowance=allowance)
+        for found, expected in zip(*map(jax.tree.leaves, (actual[3], products)), strict=True):
+            is_head = expected.shape == (CLASSES, DEPTH) and len(arrays[0]) == 3
             allowance = "f32 head of many classes" if is_head else "f32 higher derivative"
-            self.assert_close(np.ravel(found), np.ravel(exact), allowance=allowance)
+            self.assert_close(np.ravel(found), np.ravel(expected), allowance=allowance)
 
     def run_sharded(self, function, mesh, arrays, specs):
         with jax.set_mesh(mesh):

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
+from tests import oracle
 from tests.operations.meshes import (
     CLASSES,
     DEPTH,
@@ -17,6 +18,7 @@ from tests.operations.meshes import (
     TOKENS,
     ShardingTestCase,
     derivatives,
+    exact_form,
     lookup_loss,
     make_mesh,
 )
@@ -131,20 +133,22 @@ class JitTest(ShardingTestCase):
         sharded = jax.device_put(
             arrays, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
         )
-        self.assert_close(loss(*sharded), loss(*arrays))
+        exact, _ = exact_form(loss)(jax.tree.map(oracle.f64, arrays[0]), *arrays[1:])
+        self.assert_close(loss(*sharded), exact)
 
     @parameterized.parameters("auto", "explicit")
     def test_vmap_over_a_sharded_axis(self, kind):
-        table, ids = self.normal((8, 6)), self.integers((4, 5), 8)
+        table, ids = self.normal((8, 6), scale=0.5), self.integers((4, 5), 8)
 
         def loss(table, ids):
             return jaxlp.linear_cross_entropy(jaxlp.embedding(table, ids), table, ids)
 
         step = jax.vmap(jax.grad(loss), (None, 0))
         gradients, _ = self.run_sharded(step, make_mesh(kind), (table, ids), (P("y"), P("x")))
-        self.assert_close(
-            np.ravel(gradients), np.ravel(step(table, ids)), allowance="f32 higher derivative"
-        )
+        for found, own in zip(np.asarray(gradients), ids, strict=True):
+            d_rows, d_head, _ = oracle.LinearCrossEntropy(table[own], table, 0, own).gradients()
+            exact = d_head + oracle.embedding_gradient(d_rows, own, len(table))
+            self.assert_close(found.ravel(), exact.ravel())
 
     @parameterized.parameters("auto", "explicit")
     def test_bad_ids_and_labels(self, kind):
@@ -172,11 +176,11 @@ class JitTest(ShardingTestCase):
 
 
 class ExplicitAxesTest(ShardingTestCase):
-    def check(self, loss, arrays, specs):
+    def check(self, loss, arrays, specs, exact=None):
         arrays, specs = self.with_tangent(arrays, specs)
         with jax.set_mesh(make_mesh("explicit")):
             results = jax.jit(derivatives(loss))(*jax.device_put(arrays, specs))
-        self.assert_as_on_one_device(results, loss, arrays)
+        self.assert_derivatives(results, exact or exact_form(loss), arrays)
 
     def test_operands_that_disagree_about_the_tokens(self):
         for name, specs in (
@@ -188,8 +192,8 @@ class ExplicitAxesTest(ShardingTestCase):
 
     @parameterized.parameters({}, {"mode": "max"}, {"max_norm": 1.0})
     def test_gradients_of_stacked_tables_for_split_examples_send_nothing(self, **options):
-        def gradient(tables, ids, api=jaxlp):
-            pool = jax.vmap(functools.partial(api.embedding_bag, **options))
+        def gradient(tables, ids):
+            pool = jax.vmap(functools.partial(jaxlp.embedding_bag, **options))
             return jax.grad(lambda tables: jnp.exp(pool(tables, ids)).sum())(tables)
 
         arrays = self.normal((3, 5, 4)), self.integers((2, 3, 2), 5)
@@ -197,9 +201,13 @@ class ExplicitAxesTest(ShardingTestCase):
         found, transfers = self.run_sharded(step, make_mesh("explicit"), arrays, (P(), P("x")))
         self.assertEqual(jax.typeof(found).sharding.spec, P("x", None, None, None))
         self.assertEmpty(transfers)
-        with jax.enable_x64():
-            exact = jax.vmap(functools.partial(gradient, api=jaxlp.reference), (None, 0))
-            expected = jax.jit(exact)(np.float64(arrays[0]), arrays[1])
+
+        def exact(table, ids):
+            bags = oracle.Bags(table, ids, [(0, len(ids))], **options)
+            return bags.gradients(np.exp(bags.pooled))[0]
+
+        tables, examples = arrays
+        expected = [list(map(exact, tables, ids)) for ids in examples]
         self.assert_close(found, expected, allowance="across a limited row")
 
     def test_dense_logits_whose_bias_shares_the_tokens_axis(self):
@@ -213,11 +221,15 @@ class ExplicitAxesTest(ShardingTestCase):
         self.check(lookup_loss, (self.normal((8, 4)), np.zeros(0, np.int32)), (P("x"), P()))
 
     def test_vmap_over_sharded_offsets(self):
-        def loss(table, ids, offsets, api=jaxlp):
-            return (jax.vmap(api.embedding_bag, (None, 0, 0))(table, ids, offsets) ** 2).sum()
+        def loss(table, ids, offsets):
+            return (jax.vmap(jaxlp.embedding_bag, (None, 0, 0))(table, ids, offsets) ** 2).sum()
+
+        def exact(table, ids, offsets):
+            bags = oracle.Bags(table, ids, oracle.bounds_of(ids, offsets))
+            return (bags.pooled**2).sum(), bags.gradients(2 * bags.pooled)[0]
 
         arrays = self.normal((8, 4)), self.integers((2, 6), 8), np.int32([[0, 2, 6], [1, 1, 5]])
-        self.check(loss, arrays, (P(), P("x"), P("x")))
+        self.check(loss, arrays, (P(), P("x"), P("x")), exact)
 
 
 if __name__ == "__main__":

@@ -119,9 +119,7 @@ class DifferentiationTest(support.TestCase):
             return second(first(lambda t: problem(point + t * direction)))(0.0)
 
         found = self.run_on_kernels(operation, third(curvature), point)
-        self.assert_close(
-            found, problem.third_along(direction), allowance=operation.higher_allowance
-        )
+        self.assert_close(found, problem.third_along(direction), allowance="f32 higher derivative")
 
     @for_each_operation(*WRAPPERS, turns=3)
     def test_control_flow(self, operation, name):
