@@ -1,59 +1,70 @@
-"""`python -m jaxlp`: what is installed, which kernels run, and a check that they work."""
+"""`python -m jaxlp`: what is installed, which kernels run, and a check of each custom call."""
 
+import contextlib
+import os
 import sys
+from concurrent.futures import BrokenExecutor
 
 import jax
-import jax.numpy as jnp
 import jaxlib.version
-import numpy as np
 
 import jaxlp
+from jaxlp._check.check import Check
+from jaxlp._check.devices import Device, local_devices
+from jaxlp._check.worker import Worker
 from jaxlp._core import backends
 
 
-def _derivatives(table: jax.Array, ids: jax.Array, labels: jax.Array) -> tuple[jax.Array, ...]:
-    def loss(table: jax.Array) -> jax.Array:
-        return jaxlp.cross_entropy(jaxlp.embedding(table, ids), labels)
+def _print_installation() -> None:
+    print(f"jaxlp {jaxlp.__version__}, jax {jax.__version__}, jaxlib {jaxlib.version.__version__}")
+    cpu, cuda = backends.cpu, backends.cuda
+    supported = getattr(cpu, "supported_variants", [cpu.variant])  # The emulator lists none.
+    print(f"CPU kernels: {cpu.variant} (this CPU runs {', '.join(supported)})")
+    if cuda is None:
+        print(f"CUDA kernels: not built; for them, run {backends.REBUILD_WITH_CUDA}", flush=True)
+    else:
+        print(f"CUDA kernels: built for {cuda.variant}", flush=True)
 
-    return *jax.jvp(loss, (table,), (table,)), jax.grad(loss)(table)
+
+def _failure(worker: Worker, device: Device, check: Check) -> str | None:
+    try:
+        worker.call(device.run, check)
+    except AssertionError as error:
+        return str(error)
+    except BrokenExecutor:
+        return "The process crashed or hung."
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
+    return None
 
 
-def _check(device: jax.Device) -> str:
-    """Compares a bigram model's loss, tangent and gradient with float64. Says what ran."""
-    rng = np.random.default_rng(0)
-    table = rng.standard_normal((64, 1001)).astype(jnp.bfloat16)
-    ids = rng.permutation(64).astype(np.int32)
-    labels = table[ids].argmin(-1).astype(np.int32)
-    arguments = jax.device_put((table, ids, labels), device)
-    lowered = jax.jit(_derivatives).lower(*arguments)
-
-    logits = table.astype(np.float64)[ids]
-    p = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
-    gradient = (p - np.eye(1001)[labels]) / len(ids)
-    loss = -np.log(p[np.arange(len(ids)), labels]).mean()
-    exact = loss, (gradient * logits).sum(), gradient[np.argsort(ids)]
-    for actual, expected in zip(lowered.compile()(*arguments), exact, strict=True):
-        jaxlp.testing.assert_accurate(actual, expected)
-    program = lowered.as_text()
-    return "kernels" if "jaxlp_gather" in program else "jax.numpy stand-ins"
+def _passes(worker: Worker, device: Device) -> bool:
+    checks = device.checks()
+    failed = set(device.targets) - {check.target for check in checks}
+    for target in sorted(failed):
+        print(f"FAILED {target} on {device.kind}: It has no check.", flush=True)
+    for check in checks:
+        if (failure := _failure(worker, device, check)) is not None:
+            print(f"FAILED {check.name} on {device.kind}: {failure}", flush=True)
+            failed.add(check.target)
+    if failed:
+        outcome = f"FAILED: {', '.join(sorted(failed))}"
+    elif device.targets:
+        outcome = f"passed, on the kernels of {len(device.targets)} custom calls"
+    else:
+        outcome = "passed, on the jax.numpy stand-ins"
+    print(f"Self-check on {device.kind}: {outcome}", flush=True)
+    return not failed
 
 
 def main() -> int:
-    print(f"jaxlp {jaxlp.__version__}, jax {jax.__version__}, jaxlib {jaxlib.version.__version__}")
-    cpu, cuda = backends.cpu, backends.cuda
-    print(f"CPU kernels: {cpu.variant} (this CPU runs {', '.join(cpu.supported_variants)})")
-    if cuda is None:
-        print(f"CUDA kernels: not built; for them, run {backends.REBUILD_WITH_CUDA}")
-    else:
-        print(f"CUDA kernels: built for {cuda.variant}")
-    failed = False
-    for device in dict.fromkeys([jax.local_devices(backend="cpu")[0], jax.local_devices()[0]]):
-        try:
-            print(f"Self-check on {device.device_kind}: passed, on the {_check(device)}")
-        except (AssertionError, jax.errors.JaxRuntimeError) as error:
-            print(f"Self-check on {device.device_kind}: FAILED: {error}")
-            failed = True
-    return int(failed)
+    _print_installation()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The card may be in use.
+    # Only the worker opens the devices, so that this process can still fork.
+    with contextlib.closing(Worker()) as worker:
+        passed = [_passes(worker, device) for device in worker.call(local_devices)]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":
