@@ -11,6 +11,7 @@ from tests import support
 
 PACKAGE = support.ROOT / "jaxlp"
 MAY_IMPORT = {"_core": {"_core"}, "_loss": {"_core", "_loss"}, "_rows": {"_core", "_rows"}}
+MAY_IMPORT["_check"] = {*MAY_IMPORT, "_check", "testing"}  # `python -m jaxlp` calls every family.
 
 
 def name_of(path):
