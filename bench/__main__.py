@@ -22,6 +22,8 @@ from bench import (
     linear_cross_entropy,
     linear_post_training,
     post_training,
+    progress,
+    published,
     records,
     tables,
     timing,
@@ -93,10 +95,8 @@ def _row(workload: Workload, copy_rate: float, arguments: argparse.Namespace) ->
         found = _wall_times(workload, field, copy_rate, arguments.rounds)
     for name, reason in field.missing.items():
         print(f"  {name:28}missing: {reason}")
-    for name, reason in field.failed.items():
-        print(f"  {name:28}FAILED: {reason}")
     return {
-        "kernels": digest.of_kernels(DEVICE),
+        "kernels": digest.of_code(DEVICE),
         "copy_bytes_per_second": copy_rate,
         "jaxlp": jaxlp.__version__,
         "rounds": arguments.rounds,
@@ -108,9 +108,23 @@ def _row(workload: Workload, copy_rate: float, arguments: argparse.Namespace) ->
     }
 
 
+def _chosen(suite: Suite, pattern: str, headlines: bool | None) -> list[str]:
+    """One of each kind comes first, in case the run is cut short."""
+    ten = published.ten_headlines(suite)
+    names = list(dict.fromkeys([*ten, *published.first_of_each_kind(suite).values(), *suite]))
+    if headlines is not None:
+        names = [name for name in names if (name in ten) == headlines]
+    return [name for name in names if re.search(pattern, name)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regex over workloads' names")
+    parser.add_argument(
+        "--headlines",
+        action=argparse.BooleanOptionalAction,
+        help="time only the ten headline workloads, or only the others",
+    )
     parser.add_argument("--json", type=pathlib.Path, help="where to write the results")
     parser.add_argument("--alone", action="store_true", help="leave out all contenders but jaxlp")
     parser.add_argument(
@@ -123,12 +137,14 @@ def main() -> int:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     suite = _suite()
-    names = [name for name in suite if re.search(arguments.pattern, name)]
+    names = _chosen(suite, arguments.pattern, arguments.headlines)
     if not names:
         parser.error("the pattern matches none of:\n" + "\n".join(suite))
     if arguments.kernels and DEVICE != "cuda":
         parser.error("--kernels needs a GPU")
 
+    finished = progress.finished_earlier()
+    names = [name for name in names if name not in finished]
     copy_rate = timing.copy_bytes_per_second()
     rows: Record = {}
     results = {
@@ -145,15 +161,20 @@ def main() -> int:
     print(f"{results['hardware']}: a copy moves {copy_rate / 1e9:.0f} GB/s")
     for name in names:
         print(name, flush=True)
+        progress.note(progress.BEGUN, name)
         torch.manual_seed(0)
         try:
             rows[name] = _row(suite[name](), copy_rate, arguments)
-        except RuntimeError:  # Out of memory, say. The others still count.
-            print(f"  FAILED\n{traceback.format_exc(limit=-4)}")
-        gc.collect()
-        torch.cuda.empty_cache()
+        except Exception:  # Out of memory, say. The others still count.
+            print(f"FAILED {name}\n{traceback.format_exc(limit=-4)}")
+        else:
+            for peer, reason in rows[name]["failed"].items():
+                print(f"FAILED {name}, with {peer}: {reason}")
         if arguments.json:
             records.write(arguments.json, results)
+        progress.note(progress.FINISHED, name)
+        gc.collect()
+        torch.cuda.empty_cache()
     return int(len(rows) < len(names) or any(row["failed"] for row in rows.values()))
 
 

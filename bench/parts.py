@@ -4,35 +4,27 @@ import re
 from collections.abc import Callable
 
 from bench import markdown, raw, records
-from bench.published import Machine, Published
+from bench.published import IN_SUMMARY, Machine, Published
 
 # Runs differ by about this factor, so a smaller lead is a tie.
 _TIE = 1.15
-_IN_SUMMARY = (
-    "loss and gradient",
-    "loss and tangent",
-    "log-probabilities, entropy and gradient",
-    "linear loss and gradients",
-    "lookup",
-    "lookup's gradient",
-    "ragged bags",
-    "Adagrad step on 26 tables",
-)
 _SUMMARY_FILES = "zen5", "zen3", "h100", "h200"
 _SUMMARY_TOKENS = 16384
 _SWEEP_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
 
 
 def age(machine: Machine) -> str:
-    """A sentence that says which kernels the figures are from."""
+    """A sentence that says which code the figures are from."""
     earlier, rows = len(machine.earlier_rows()), len(machine.rows)
     if not earlier:
-        return f"The {machine.name} figures are from the present kernels."
+        return f"The {machine.name} figures are from the present code."
     if earlier == rows:
-        return f"The {machine.name} figures are from earlier kernels than the present ones."
+        return (
+            f"The {machine.name} figures are from earlier code, and have not been measured again."
+        )
     return (
-        f"The {machine.name} figures are from earlier kernels in {earlier} of {rows} rows,"
-        " and from the present kernels in the others."
+        f"The {machine.name} figures are from earlier code in {earlier} of {rows} rows,"
+        " and from the present code in the others."
     )
 
 
@@ -40,7 +32,7 @@ def _marks(machine: Machine) -> dict[str, str]:
     """What follows each row's name or figure. Where all rows are earlier, `age` says enough."""
     earlier = machine.earlier_rows()
     marked = earlier if len(earlier) < len(machine.rows) else []
-    return {name: " (earlier kernels)" if name in marked else "" for name in machine.rows}
+    return {name: " (earlier code)" if name in marked else "" for name in machine.rows}
 
 
 def _summary_column(machine: Machine) -> list[str]:
@@ -49,13 +41,13 @@ def _summary_column(machine: Machine) -> list[str]:
     for kind, name in machine.headlines().items():
         _, ratio = records.fastest_peer(machine.rows[name])
         cells[kind] = f"{ratio:.1f}x{marks[name]}"
-    return [cells.get(kind, "not measured") for kind in _IN_SUMMARY]
+    return [cells.get(kind, "not measured") for kind in IN_SUMMARY]
 
 
 def _summary(published: Published) -> str:
     machines = [each for file, each in published.machines.items() if file in _SUMMARY_FILES]
     header = ["Work", *(machine.title() for machine in machines)]
-    lines = list(zip(_IN_SUMMARY, *map(_summary_column, machines), strict=True))
+    lines = list(zip(IN_SUMMARY, *map(_summary_column, machines), strict=True))
     return markdown.table(header, lines) + "\n\n" + "\n".join(map(age, machines))
 
 

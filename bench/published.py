@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Collection
 
 from bench import digest, records
 from bench.records import Record
@@ -34,7 +35,34 @@ KINDS = {
     "sparse step": "sparse step",
     "table step, row-wise Adagrad": "Adagrad step on 26 tables",
 }
+# The kinds in the README's table.
+IN_SUMMARY = (
+    "loss and gradient",
+    "loss and tangent",
+    "log-probabilities, entropy and gradient",
+    "linear loss and gradients",
+    "lookup",
+    "lookup's gradient",
+    "ragged bags",
+    "Adagrad step on 26 tables",
+)
+# The divergences join them, because their CUDA kernels take the most instructions for a class.
+_TIMED_FIRST = (*IN_SUMMARY, "KL divergence and gradient", "JSD and gradient")
 _IN_SWEEP = re.compile(r"linear gradients, (\d+) x 768 x 50257")
+
+
+def first_of_each_kind(suite: Collection[str]) -> dict[str, str]:
+    """The workloads that stand for the kinds of work, by their kind."""
+    found = {}
+    for start, kind in KINDS.items():
+        if names := [name for name in suite if name.startswith(start)]:
+            found[kind] = names[0]
+    return found
+
+
+def ten_headlines(suite: Collection[str]) -> list[str]:
+    """The workloads to time before any other on a new card."""
+    return [first_of_each_kind(suite)[kind] for kind in _TIMED_FIRST]
 
 
 def _by_tokens(rows: Record) -> dict[int, Record]:
@@ -59,19 +87,14 @@ class Machine:
         return f"{self.name}, jaxlp {' and '.join(versions)}"
 
     def earlier_rows(self) -> list[str]:
-        """Those measured with other kernels than the present ones, or before there were digests."""
-        present = {digest.of_kernels(device) for device in ("cpu", "cuda")}
+        """Those measured with other code than the present, or before there were digests."""
+        present = {digest.of_code(device) for device in ("cpu", "cuda")}
         return [name for name, row in self.rows.items() if row.get("kernels") not in present]
 
     def headlines(self) -> dict[str, str]:
         """The suite's first workload of each kind. No later one stands in if it is missing."""
         suite = self.results.get("suite") or list(self.rows)
-        found = {}
-        for start, kind in KINDS.items():
-            first = next((name for name in suite if name.startswith(start)), "")
-            if first in self.rows:
-                found[kind] = first
-        return found
+        return {kind: name for kind, name in first_of_each_kind(suite).items() if name in self.rows}
 
     def sweep_times(self) -> dict[int, Record]:
         """The rows of the linear loss's gradients on GPT-2's head, by their tokens."""

@@ -60,7 +60,7 @@ def absent_peers(results: Record) -> str:
 
 
 def _beside(rows: Record, wall_times: Record) -> Record:
-    """The rows whose wall time is from the same kernels, so that the two can be compared."""
+    """The rows whose wall time is from the same code, so that the two can be compared."""
     return {
         name: row
         for name, row in rows.items()

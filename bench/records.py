@@ -3,10 +3,12 @@
 hardware, versions, copy_bytes_per_second   what the run was made on
 suite          the names of all the workloads in order, measured or not
 workloads      a row for each, with its contenders' wall times, the version of `jaxlp` and the
-               digest of its `kernels`
+               digest of its code as `kernels`
 kernel_times   rows whose contenders have the time and number of the GPU's kernels instead
 plans          for each value of JAXLP_CUDA_PLAN, rows with jaxlp alone
-stages         the outcome of each job of `make gpu-check`, and `sanitizer_finding` what they show
+stages         for each job of `make gpu-check`, its `outcome`, `seconds` and `failures`, and the
+               rows or tests that it had `finished` or had `under_way` if it was cut short
+card, sources, spare_seconds, sanitizer_finding   the rest of that check's state
 
 scratch.json is another kind of file. For each target of `bench.scratch` it has `versions`, and
 `cases` with each contender's bytes.
@@ -29,7 +31,10 @@ def read(path: pathlib.Path) -> Record:
 
 
 def write(path: pathlib.Path, results: Record) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    """In one step, so that neither a reader nor a kill can find half a file."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
 
 
 def is_peer(contender: str) -> bool:

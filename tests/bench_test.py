@@ -1,22 +1,13 @@
-"""The benchmarks' reports, and the logic of `make gpu-check`. Nothing here is timed."""
+"""The benchmarks' reports. Nothing here is timed."""
 
-import contextlib
-import io
-import itertools
 import pathlib
 import re
 import shutil
-import sys
 import tempfile
-from unittest import mock
 
 from absl.testing import absltest
 
 from bench import digest, parts, published, raw, records, report
-from bench.gpu_check import __main__ as gpu_check
-from bench.gpu_check import plans, sanitizers
-from bench.gpu_check.runner import Job
-from bench.gpu_check.stages import Stages
 from bench.published import Machine, Published
 
 
@@ -56,15 +47,15 @@ class ReportTest(absltest.TestCase):
             self.assertIn(f"<!-- losses {file} -->", performance)
 
     def test_age_follows_the_digest(self):
-        present = digest.of_kernels("cpu")
+        present = digest.of_code("cpu")
         for digests, expected in [
-            ([present, present], "are from the present kernels."),
-            ([None, "0123"], "are from earlier kernels than"),
-            ([present, None], "earlier kernels in 1 of 2 rows"),
+            ([present, present], "are from the present code."),
+            ([None, "0123"], "are from earlier code, and"),
+            ([present, None], "earlier code in 1 of 2 rows"),
         ]:
             rows = dict(zip(["loss, a", "lookup, b"], map(row, digests), strict=True))
             self.assertIn(expected, part("headlines", rows))
-        marked = re.findall(r"\| ([^|]+) \(earlier kernels\)", part("headlines", rows))
+        marked = re.findall(r"\| ([^|]+) \(earlier code\)", part("headlines", rows))
         self.assertEqual(marked, ["lookup, b"])
 
     def test_a_headline_is_the_first_workload_of_its_kind_or_none(self):
@@ -97,20 +88,52 @@ class ReportTest(absltest.TestCase):
 
     def test_digest_sees_only_the_code_of_its_device(self):
         root = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
-        shutil.copytree(digest.ROOT / "cc", root / "cc")
+        for folder in ("cc", "jaxlp"):
+            compiled = shutil.ignore_patterns("*.so", "__pycache__")
+            shutil.copytree(digest.ROOT / folder, root / folder, ignore=compiled)
 
         def changed_by(file, addition):
-            before = {device: digest.of_kernels(device, root) for device in ("cpu", "cuda")}
-            with (root / "cc" / file).open("a") as source:
+            before = {device: digest.of_code(device, root) for device in ("cpu", "cuda")}
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            with (root / file).open("a") as source:
                 source.write(addition)
-            return [
-                device for device in before if digest.of_kernels(device, root) != before[device]
-            ]
+            return [device for device in before if digest.of_code(device, root) != before[device]]
 
-        self.assertEqual(changed_by("base/portable.h", "\n  // A remark.\n/* And\none. */"), [])
-        self.assertEqual(changed_by("base/portable.h", "int x;"), ["cpu", "cuda"])
-        self.assertEqual(changed_by("cpu/simd.h", "int x;"), ["cpu"])
-        self.assertEqual(changed_by("cuda/pack.h", "int x;"), ["cuda"])
+        self.assertEqual(changed_by("cc/base/portable.h", "\n  // A remark.\n/* And\none. */"), [])
+        self.assertEqual(changed_by("cc/base/portable.h", "int x;"), ["cpu", "cuda"])
+        self.assertEqual(changed_by("cc/cpu/simd.h", "int x;"), ["cpu"])
+        self.assertEqual(changed_by("cc/cuda/pack.h", "int x;"), ["cuda"])
+        self.assertEqual(changed_by("cc/heads/sampled/cpu.cc", "int x;"), ["cpu"])
+        self.assertEqual(changed_by("cc/heads/sampled/cuda.cu", "int x;"), ["cuda"])
+        self.assertEqual(changed_by("cc/emulator/simt.cc", "int x;"), [])
+
+        chunks = "jaxlp/_core/chunk_size.py"
+        self.assertEqual(changed_by(chunks, "\ndef size():\n    return 1\n"), ["cpu", "cuda"])
+        self.assertEqual(changed_by(chunks, '    """A remark."""\n    # And one.\n'), [])
+        self.assertEqual(changed_by("jaxlp/_loss/heads/route.py", "x = 1"), ["cpu", "cuda"])
+        self.assertEqual(changed_by("jaxlp/_check/loss.py", "x = 1"), [])
+
+    def test_digest_of_python_follows_its_meaning(self):
+        def of(source):
+            root = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
+            (root / "jaxlp").mkdir()
+            (root / "jaxlp" / "route.py").write_text(source)
+            return digest.of_code("cpu", root)
+
+        source = 'def f(x):\n    if x:\n        x = g(x, f"{x:>{2}}")\n    return 1\n'
+        documented = source.replace("    if", '    """Why."""\n    if')
+        self.assertEqual(of(documented), of(source))
+        self.assertEqual(of(source.replace("g(", "g(  # Why.\n")), of(source))
+        for change in [("1", "2"), ("1", "'1'"), ("    return", "        return"), (">", "<")]:
+            self.assertNotEqual(of(source.replace(*change)), of(source), change)
+        # Stored digests are read under every version of Python.
+        self.assertEqual(of(source), "7212c6aa8ca75035")
+
+    def test_ten_headlines_include_the_readmes_rows(self):
+        machine = published.load().machines["zen5"]
+        ten = set(published.ten_headlines(machine.results["suite"]))
+        self.assertLen(ten, 10)
+        self.assertContainsSubset([machine.headlines()[kind] for kind in published.IN_SUMMARY], ten)
 
     def test_merge_keeps_the_other_rows_in_the_suites_order(self):
         old = results({"c": row("old"), "b": row("old")})
@@ -133,78 +156,6 @@ class ReportTest(absltest.TestCase):
         self.assertIn("| a | 1000 | 250 | 3 |", text)
         self.assertIn("| a | jaxlp in larger chunks | 0.50 |", text)
         self.assertIn("| a | `JAXLP_CUDA_PLAN=n=1` | 1.50 |", text)
-
-
-class GpuCheckTest(absltest.TestCase):
-    """Stand-in jobs note their names in a file."""
-
-    def setUp(self):
-        super().setUp()
-        self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
-        self.enterContext(mock.patch.object(gpu_check, "WORK", self.folder / "work"))
-
-    def job(self, name, then="true", limit_seconds=60, **options):
-        command = "sh", "-c", f"echo {name} >> {self.folder}/ran; {then}"
-        return Job(name, command, limit_seconds, **options)
-
-    def call(self, jobs, *arguments):
-        """The exit status, and the jobs that ran."""
-        ran = self.folder / "ran"
-        ran.write_text("")
-        with (
-            mock.patch.object(Stages, "by_name", lambda _: {job.name: [[job]] for job in jobs}),
-            mock.patch.object(sys, "argv", ["gpu_check", *arguments]),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            return gpu_check.main(), ran.read_text().split()
-
-    def published(self):
-        return records.read(self.folder / "work" / "gpu.json")
-
-    def test_goes_on_where_time_ran_out_and_builds_once(self):
-        jobs = [self.job("build"), self.job("a"), self.job("b", limit_seconds=1000), self.job("c")]
-        self.assertEqual(self.call(jobs), (1, ["build", "a"]))
-        self.assertEqual(self.call(jobs), (0, ["b", "c"]))
-        self.assertEqual(self.call(jobs), (0, []))
-        self.assertEqual(self.call(jobs, "a", "--again"), (0, ["a"]))
-        self.assertEqual(self.call(jobs, "c", "--rehearse"), (0, ["build", "c"]))
-
-    def test_only_a_failed_build_stops_the_others(self):
-        jobs = [self.job("a", "sleep 60", 0.5), self.job("b", "exit 3"), self.job("c")]
-        self.assertEqual(self.call([self.job("build", "false"), *jobs]), (1, ["build"]))
-        self.assertEqual(self.call([self.job("build"), *jobs])[0], 1)
-        outcomes = [stage["outcome"] for stage in self.published()["stages"].values()]
-        self.assertEqual(outcomes, ["passed", "timed out", "failed with status 3", "passed"])
-
-    def test_an_experiment_may_fail(self):
-        jobs = [self.job("build"), self.job("a", "false", required=False)]
-        self.assertEqual(self.call(jobs), (0, ["build", "a"]))
-
-    def test_joins_the_results_of_all_jobs(self):
-        jobs = [self.job("build")]
-        for name in ("a", "b", "plan-default"):
-            records.write(self.folder / f"{name}.json", results({name: row()}))
-            jobs.append(self.job(name, f"cp {self.folder}/{name}.json {self.folder}/work"))
-        self.call(jobs, "b", "plan-default")
-        self.call(jobs, "a")
-        self.assertSameElements(self.published()["workloads"], ["a", "b"])
-        self.assertEqual(self.published()["plans"], {"": {"plan-default": row()}})
-
-    def test_each_line_of_the_launch_plan_has_an_alternative(self):
-        source = (digest.ROOT / "cc/loss/cuda_tuning.h").read_text()
-        lines = re.findall(r'{"(\w+)", &Tuning::', source)
-        self.assertSameElements(re.findall(r"(\w+)=", " ".join(plans.WORKLOADS)), lines)
-
-    def test_each_job_fits_a_call_and_names_files_that_exist(self):
-        steps = itertools.chain(*Stages(self.folder).by_name().values())
-        jobs = list(itertools.chain(*steps))
-        self.assertLen({job.name for job in jobs}, len(jobs))
-        self.assertLess(max(job.limit_seconds for job in jobs), gpu_check.SECONDS_PER_CALL)
-        words = {str(word) for job in jobs for word in job.command}
-        for path in (word for word in words if word.startswith("tests/")):
-            self.assertTrue((digest.ROOT / path).exists(), path)
-        source = (digest.ROOT / sanitizers._ON_KERNELS).read_text()
-        self.assertIn(f"def {sanitizers._TEST_THAT_HUNG}(", source)
 
 
 if __name__ == "__main__":

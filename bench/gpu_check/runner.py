@@ -1,104 +1,81 @@
-"""Runs commands under time limits, and remembers how each ended so that a later call can go on."""
+"""Runs jobs within their limits and the call's, and saves the results as they come."""
 
-import concurrent.futures
 import contextlib
-import dataclasses
-import os
+import math
 import pathlib
-import re
-import signal
-import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from typing import TextIO
 
-from bench import records
-from bench.digest import ROOT
-from bench.records import Record
+from bench.gpu_check.job import INTERRUPTED, TIMED_OUT, Attempt, Job, Step
+from bench.gpu_check.results import Results
 
-PASSED = "passed"
-_SUMMARY = re.compile(r"\d+ (passed|failed)|SUMMARY|FAILED|missing:|custom call")
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One command. An experiment's job is not `required`: it tells something however it ends."""
-
-    name: str
-    command: Sequence[str | pathlib.Path]
-    limit_seconds: float
-    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    required: bool = True
-
-
-# Jobs that run at the same time.
-Step = Sequence[Job]
+# With less time than this, a job would do little but import its libraries.
+SHORTEST_ATTEMPT_SECONDS = 20
+_SECONDS_BETWEEN_SAVES = 1
 
 
 class Runner:
-    """Keeps the logs and outcomes in `folder`, and starts nothing that could outlast `seconds`."""
+    """One call of the check, which lasts at most `seconds`."""
 
-    def __init__(self, folder: pathlib.Path, environment: Mapping[str, str], seconds: float):
-        self._folder = folder
+    def __init__(
+        self,
+        results: Results,
+        work: pathlib.Path,
+        environment: Mapping[str, str],
+        log: TextIO,
+        seconds: float,
+    ) -> None:
+        self._results = results
+        self._work = work
         self._environment = environment
+        self._log = log
+        self._seconds = seconds
         self._deadline = time.monotonic() + seconds
-        self._has_run = False
-        self._state = folder / "outcomes.json"
-        self.outcomes: Record = records.read(self._state) if self._state.exists() else {}
-
-    def passed(self, name: str) -> bool:
-        return name in self.outcomes and self.outcomes[name]["outcome"] == PASSED
-
-    def log(self, name: str) -> pathlib.Path:
-        return self._folder / f"{name}.log"
-
-    def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.outcomes.pop(name, None)
-        records.write(self._state, self.outcomes)
 
     def run(self, step: Step) -> bool:
-        """Runs the jobs that have no outcome yet. Returns False if there is no time for them."""
-        jobs = [job for job in step if job.name not in self.outcomes]
+        """Runs the jobs that are waiting. Returns False if the call has no time to end them."""
+        results = self._results
+        jobs = [job for job in step if results.is_waiting(job)]
         if not jobs:
             return True
-        needed = max(job.limit_seconds for job in jobs)
-        # A call's first step always starts, since no later call would have more time for it.
-        if self._has_run and time.monotonic() + needed > self._deadline:
+        if self._deadline - time.monotonic() < self._seconds_to_start(jobs):
             return False
-        self._has_run = True
-        with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
-            for job, outcome in zip(jobs, pool.map(self._outcome, jobs), strict=True):
-                self.outcomes[job.name] = outcome
-                records.write(self._state, self.outcomes)
+        allowance = max(job.limit_seconds for job in step) + results.spare_seconds
+        self._watch(jobs, allowance - max(map(results.seconds, jobs)))
+        if any(map(results.is_waiting, jobs)):
+            return False
+        results.spare_seconds = allowance - max(map(results.seconds, step))
+        results.save()
         return True
 
-    def _outcome(self, job: Job) -> Record:
-        start = time.monotonic()
-        try:
-            outcome = self._execute(job, min(job.limit_seconds, self._deadline - start))
-        except OSError as error:
-            outcome = f"failed: {error}"
-        seconds = round(time.monotonic() - start)
-        lines = self.log(job.name).read_text(errors="replace").splitlines()
-        summary = [line.strip() for line in lines if _SUMMARY.search(line)][-20:]
-        shown = summary if outcome == PASSED else lines[-20:]
-        print("\n  ".join([f"{job.name}: {outcome}, in {seconds} s", *shown]), flush=True)
-        return {"outcome": outcome, "seconds": seconds, "summary": summary}
+    def build(self, job: Job) -> bool:
+        """Returns whether it passed. It may overrun its limit, since nothing can run without it."""
+        self._results.forget(job)
+        self._watch([job], math.inf)
+        self._results.spare_seconds += job.limit_seconds - self._results.seconds(job)
+        return self._results.passed(job.name)
 
-    def _execute(self, job: Job, seconds: float) -> str:
-        with (
-            self.log(job.name).open("w") as output,
-            subprocess.Popen(
-                job.command,
-                cwd=ROOT,
-                env={**self._environment, **job.environment},
-                stdout=output,
-                stderr=output,
-                process_group=0,
-            ) as process,
-        ):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = process.wait(seconds)
-                return f"failed with status {status}" if status else PASSED
-            os.killpg(process.pid, signal.SIGKILL)
-            return "timed out"
+    def _seconds_to_start(self, jobs: Step) -> float:
+        """A job that cannot resume waits for a call with room for it, if a call can have that."""
+        needed = max(SHORTEST_ATTEMPT_SECONDS if job.resumes else job.limit_seconds for job in jobs)
+        return min(needed, self._seconds / 2)
+
+    def _watch(self, jobs: Step, seconds: float) -> None:
+        limit = time.monotonic() + seconds
+        end = min(limit, self._deadline)
+        cut_short = TIMED_OUT if limit <= self._deadline else INTERRUPTED
+        with contextlib.ExitStack() as cleanup:
+            running = []
+            for job in jobs:
+                record = self._results.stages.setdefault(job.name, {})
+                running.append(Attempt(job, record, self._work, self._environment))
+                cleanup.callback(running[-1].kill)
+            while running:
+                running[0].wait(min(_SECONDS_BETWEEN_SAVES, end - time.monotonic()))
+                stop_as = cut_short if time.monotonic() >= end else None
+                for attempt in running:
+                    if timings := attempt.update(self._log, stop_as):
+                        self._results.add_timings(attempt.job, timings)
+                self._results.save()
+                running = [attempt for attempt in running if attempt.is_running]

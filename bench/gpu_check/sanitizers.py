@@ -1,9 +1,9 @@
 """The jobs under compute-sanitizer: one for each of its tools, and an experiment."""
 
 import sys
-from collections.abc import Callable
 
-from bench.gpu_check.runner import Job, Step
+from bench.gpu_check.job import Job, Step
+from bench.gpu_check.results import Results
 
 # Small cases on both sides of the kernels' thresholds. None has a matrix product, with which a test
 # has hung under the sanitizer. The plugin in reach.py fails them if they miss a custom call.
@@ -36,43 +36,48 @@ _WITHOUT_AUTOTUNING = "experiment-no-autotuning"
 
 
 def pytest(workers: int) -> list[str]:
-    flags = "-q", "--tb=short", "--import-mode=append", "-p", "xdist.plugin"
-    return [sys.executable, "-m", "pytest", *flags, f"--numprocesses={workers}"]
+    flags = "-q", "--tb=short", "-rN", "--import-mode=append", f"--numprocesses={workers}"
+    plugins = "-p", "xdist.plugin", "-p", "bench.gpu_check.pytest_progress"
+    return [sys.executable, "-m", "pytest", *plugins, *flags]
 
 
-def _under(tool: str, flags: list[str], rehearsal: bool) -> list[str]:
+def _under(tool: str, flags: list[str]) -> list[str]:
     common = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=all"
-    return [] if rehearsal else ["compute-sanitizer", f"--tool={tool}", *common, *flags]
+    return ["compute-sanitizer", f"--tool={tool}", *common, *flags]
 
 
 def on_every_kernel(rehearsal: bool) -> Step:
+    """These jobs cannot resume, since a tool gives its verdict only at its end."""
     tests = [*pytest(workers=4), "-p", "bench.gpu_check.reach", *SELECTED_TESTS]
     if rehearsal:
         return [Job("sanitized-tests", tests, 180)]
     environment = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING
     return [
-        Job(tool, [*_under(tool, flags, rehearsal), *tests], 180, environment)
+        Job(tool, [*_under(tool, flags), *tests], 180, environment)
         for tool, flags in _TOOLS.items()
     ]
 
 
-def experiment(rehearsal: bool) -> Step:
+def experiment() -> Step:
     """Why a test of the linear loss failed under the sanitizer. XLA's autotuner is the suspect."""
 
     def command(file: str, *flags: str) -> list[str]:
         tests = *pytest(workers=4), "-k", _TEST_THAT_HUNG, file
-        return [*_under("memcheck", list(flags), rehearsal), *tests]
+        return [*_under("memcheck", list(flags)), *tests]
 
     strict = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING | {"CUDA_LAUNCH_BLOCKING": "1"}
     return [
-        Job(_AS_IT_FAILED, command(_ON_KERNELS, _ONLY_JAXLP), 100, required=False),
-        Job(_WITHOUT_JAXLP, command(_ON_REFERENCE, _ONLY_JAXLP), 100, required=False),
-        Job(_WITHOUT_AUTOTUNING, command(_ON_KERNELS), 100, strict),
+        Job(_AS_IT_FAILED, command(_ON_KERNELS, _ONLY_JAXLP), 90, must_pass=False),
+        Job(_WITHOUT_JAXLP, command(_ON_REFERENCE, _ONLY_JAXLP), 90, must_pass=False),
+        Job(_WITHOUT_AUTOTUNING, command(_ON_KERNELS), 90, strict),
     ]
 
 
-def finding(passed: Callable[[str], bool]) -> str:
-    """What the experiment shows, given which of its jobs passed."""
+def finding(results: Results) -> str | None:
+    """What the experiment shows, once its jobs have ended."""
+    if any(map(results.is_waiting, experiment())):
+        return None
+    passed = results.passed
     if not passed(_WITHOUT_AUTOTUNING):
         return "The linear loss fails memcheck without autotuning too. Its log has the reason."
     clean = "The linear loss passes memcheck without autotuning."
