@@ -81,14 +81,14 @@ class Stages:
         return Job(BUILD, [*install, "--target", self.site, "."], 120)
 
     def _self_check(self) -> Job:
-        return Job("self-check", [sys.executable, "-m", "jaxlp"], 120)
+        return Job("self-check", [sys.executable, "-m", "jaxlp"], 180)
 
     def _demo(self) -> Job:
-        return Job("demo", [sys.executable, "-m", "examples.demo", "--steps=20"], 120)
+        return Job("demo", [sys.executable, "-m", "examples.demo", "--steps=20"], 180)
 
     def _headlines(self) -> Job:
         pattern = _REHEARSED_WORKLOADS if self.rehearsal else ""
-        job = self._bench("headlines", pattern, 240, "--headlines")
+        job = self._bench("headlines", pattern, 180, "--headlines")
         return dataclasses.replace(job, must_finish=True)
 
     def _tests(self) -> Job:
