@@ -16,6 +16,7 @@ REFERENCE_MAY_IMPORT = {
     "jaxlp._loss",
     *(f"jaxlp._loss.{name}" for name in ("arguments", "logits", "results", "tokens")),
 }
+MAY_IMPORT["_check"] = {*MAY_IMPORT, "_check", "testing"}  # `python -m jaxlp` calls every family.
 
 
 def name_of(path):
