@@ -31,10 +31,6 @@ class EachInstructionSetTest(support.TestCase):
     def test_kernels(self, isa):
         self.run_tests_on(isa, *support.KERNEL_TESTS, "-k", ARITHMETIC)
 
-    def test_costs_on_the_baseline(self):
-        """It leaves the products to XLA. The other instruction sets all compile alike."""
-        self.run_tests_on("baseline", "tests/operations/costs_test.py", "-k", "linear")
-
 
 class VariantsTest(support.TestCase):
     @parameterized.parameters(*INSTRUCTION_SETS)

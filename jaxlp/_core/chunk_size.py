@@ -17,6 +17,8 @@ _CPU_BYTES = 208 * 2**20
 # With fewer tokens than these, matrix products wait for memory.
 _GPU_FEWEST = 512
 _CPU_FEWEST = 256
+# Where a token's own rows outweigh its logits, larger chunks only make larger copies.
+_CPU_COPIED_BYTES = 16 * 2**20
 _TILE = 128
 # With packed tokens, a GPU waits for the host before each chunk. That is lost in a chunk whose
 # products have this many multiplications each, and so take about a millisecond together.
@@ -50,6 +52,8 @@ def choose_chunk_size(
     if copied < held or (copied < 2 * held and not on_cpu):
         parts = 3 if 2 * copied < held else 4
         size = min(size, max(ceil_div(count, parts), fewest))
+    if on_cpu and size < count and copied > 4 * sizes[VOCABULARY] and copied >= held:
+        size = min(size, max(_CPU_COPIED_BYTES // copied, fewest))
     if _TILE < size < count:  # Whole tiles of the products, shared evenly among the chunks.
         chunks = ceil_div(count, size - size % _TILE)
         size = ceil_div(count, _TILE * chunks) * _TILE

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxlp._core.arithmetic import magnitude
 from jaxlp._core.body import KEPT, TOKENS, Chunk, Derivative, Vjp, added, origin
+from jaxlp._core.modes import Pair, TwoModes
 from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.split import Split
@@ -25,7 +26,7 @@ from jaxlp._loss.types import Projection
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(ShardedOperation):
+class Product(ShardedOperation, TwoModes):
     """`addend + scale * product`: one of `logits`, `hidden` and `head`, from the other two.
 
     It also takes KEPT. The logits of ignored tokens and of padding are unspecified as a result. As
@@ -53,13 +54,34 @@ class Product(ShardedOperation):
         found = product(shard, self.result, x, self.projection, self.classes, self.dtype)
         return {self.result: found}
 
-    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+    def jvp(self, x: Arrays, dx: Arrays) -> Pair:
+        return super().jvp(x, dx) if self._joins_tokens(x, dx) else self.separately(x, dx)
+
+    def separately(self, x: Arrays, dx: Arrays) -> Pair:
         wide = dataclasses.replace(self, dtype=sum_dtype(self.dtype))
         total = dx.get("addend")
         for name in omit(dx, ["addend"]):
             total = wide(**{**x, name: dx[name], "addend": total})[self.result]
         assert total is not None
         return self(**x), {self.result: total.astype(self.dtype)}
+
+    def forward(self, x: Arrays, dx: Arrays) -> Pair:
+        """The two terms of a head's tangent, as one product over twice the tokens."""
+        if not self._joins_tokens(x, dx):
+            return self.separately(x, dx)
+        both = {
+            "logits": _stacked(dx["logits"], x["logits"]),
+            "hidden": _stacked(x["hidden"], dx["hidden"]),
+            KEPT: _stacked(x[KEPT], x[KEPT]),
+        }
+        return self(**x), self(**pick(x, ["scale"]), **both, addend=dx.get("addend"))
+
+    def _joins_tokens(self, x: Arrays, dx: Arrays) -> bool:
+        """With few tokens, copying both terms' factors takes less room than a second f32 head."""
+        if set(omit(dx, ["addend"])) != {"logits", "hidden"}:
+            return False
+        tokens, depth = x["hidden"].shape
+        return not is_symbolic(tokens, depth) and 4 * tokens <= depth
 
     def transpose(self, known: Arrays, linear: Types, cotangents: Arrays) -> Arrays:
         cotangent = cotangents[self.result]
@@ -159,6 +181,11 @@ class Products:
 
     def _product(self, result: str, dtype: np.dtype, **operands: Array | None) -> Array:
         return Product(result, self.projection, self.chunk.vocabulary, dtype)(**operands)[result]
+
+
+def _stacked(first: Array, second: Array) -> Array:
+    dtype = first.dtype if first.dtype == second.dtype else sum_dtype(first.dtype, second.dtype)
+    return jnp.concatenate([first.astype(dtype), second.astype(dtype)])
 
 
 def copies_held(shard: Shard, derivatives: Sequence[Derivative]) -> int:

@@ -120,6 +120,26 @@ class LongRowsTest(support.TestCase):
         for found in jax.jit(run)(point):
             self.assert_close(found.ravel(), exact, allowance="f32 higher derivative")
 
+    @parameterized.parameters(2, None)
+    def test_hessian_product_in_a_head_with_few_tokens(self, chunk_size):
+        point = self.normal((3, 16)), self.normal((CLASSES, 16), scale=0.25)
+        direction, labels = jax.tree.map(lambda x: self.normal(x.shape), point), [5, -100, 70]
+
+        @jax.grad
+        def gradient(point):
+            return jaxlp.linear_cross_entropy(*point, labels, chunk_size=chunk_size)
+
+        def run(point):
+            _, pull = jax.vjp(gradient, point)
+            return jax.jvp(gradient, (point,), (direction,))[1], *pull(direction)
+
+        moved = (x + 1e-40j * oracle.f64(dx) for x, dx in zip(point, direction, strict=True))
+        exact = oracle.LinearCrossEntropy(*moved, 0, labels).gradients()
+        for found in jax.jit(run)(point):
+            for actual, expected in zip(found, exact[:2], strict=True):
+                allowance = "f32 head of many classes"
+                self.assert_close(actual.ravel(), expected.imag.ravel() * 1e40, allowance=allowance)
+
 
 if __name__ == "__main__":
     absltest.main()
