@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/build/venv/bin
 TOOLS := $(CURDIR)/build/tools/bin
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
+CUDA_PYTEST := JAX_PLATFORMS=cpu JAXLP_TEST_CUDA=$$(ls $(CURDIR)/build/cmake/every-card/_cuda*.so) $(PYTEST)
 
 CMAKE := $(TOOLS)/cmake
 CONFIGURE := $(CMAKE) -S . -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja \
@@ -17,9 +18,10 @@ endif
 # The tests that repeat others: for every function, every layout or every instruction set.
 MATRICES := operations and (transformations_test or long_rows_test or tools_test or sharding_test or traffic_test)
 SAMPLE := test_eager or test_empty_batch or Persistent
-EXHAUSTIVE := ($(MATRICES) and not ($(SAMPLE))) or EachInstructionSetTest
+EXHAUSTIVE := ($(MATRICES) and not ($(SAMPLE))) or EachInstructionSetTest or XlaProductsTest
 
-.PHONY: test test-exhaustive test-cuda test-avx512 demo bench docs lint kernels wheel gpu-check gpu-peers
+.PHONY: test test-exhaustive test-cuda test-h100 test-avx512 demo bench docs lint
+.PHONY: kernels every-card wheel gpu-check gpu-peers
 .NOTPARALLEL: # The targets share one environment, and each uses every core.
 
 test: build/has-test kernels
@@ -30,13 +32,18 @@ test-exhaustive: build/has-test kernels
 	$(PYTEST) --dist=worksteal tests/variants_test.py tests/operations -k '$(EXHAUSTIVE)' $(ARGS)
 
 # The emulator, the machine code and the H100 compilation. Needs nvcc, but no GPU.
-test-cuda: build/has-test build/has-cuda-test kernels
-	CUDAARCHS= $(CONFIGURE) -B build/cmake/every-card -DCMAKE_BUILD_TYPE=Release -DJAXLP_NEEDS_CUDA=ON
-	$(CMAKE) --build build/cmake/every-card --target _cuda
+test-cuda: build/has-test build/has-cuda-test kernels every-card
 	$(CONFIGURE) -B build/cmake/tests -DJAXLP_TESTS=ON
 	$(CMAKE) --build build/cmake/tests
-	JAX_PLATFORMS=cpu JAXLP_TEST_CUDA=$$(ls $(CURDIR)/build/cmake/every-card/_cuda*.so) \
-	  $(PYTEST) tests/cuda $(ARGS)
+	$(CUDA_PYTEST) --dist=worksteal tests/cuda $(ARGS)
+
+# The H100 compilation alone, which is the part that depends on the version of jax.
+test-h100: build/has-test kernels every-card
+	$(CUDA_PYTEST) --dist=worksteal tests/cuda/h100_*_test.py $(ARGS)
+
+every-card: build/tools/has-cmake $(COMPILERS)
+	CUDAARCHS= $(CONFIGURE) -B build/cmake/every-card -DCMAKE_BUILD_TYPE=Release -DJAXLP_NEEDS_CUDA=ON
+	$(CMAKE) --build build/cmake/every-card --target _cuda
 
 # The AVX-512 kernels with their instructions emulated. Needs any x86-64 CPU, and no nvcc.
 test-avx512: build/has-test kernels

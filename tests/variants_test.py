@@ -32,6 +32,15 @@ class EachInstructionSetTest(support.TestCase):
         self.run_tests_on(isa, *support.KERNEL_TESTS, "-k", ARITHMETIC)
 
 
+class XlaProductsTest(support.TestCase):
+    """They run where there is no AVX2, and by default on AMX. This is exhaustive too."""
+
+    def test_costs(self):
+        selection = "tests/operations/costs_test.py", "-k", "linear or head_ or PostTraining"
+        command = sys.executable, "-m", "pytest", "-x", *selection
+        self.assert_succeeds(*command, JAXLP_CPU_PRODUCTS="xla", XLA_FLAGS="")
+
+
 class VariantsTest(support.TestCase):
     @parameterized.parameters(*INSTRUCTION_SETS)
     def test_instruction_set_passes_the_self_check(self, isa):

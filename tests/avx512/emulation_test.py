@@ -12,6 +12,11 @@ from tests.loss import product_kernel_test
 from tests.support import BF16, F32
 
 
+def native_instruction_sets():
+    program = "import jaxlp._cpu; print(*jaxlp._cpu.supported_variants)"
+    return support.run(sys.executable, "-c", program).stdout.split()
+
+
 class StandInTest(support.TestCase):
     @parameterized.parameters(BF16, F32)
     def test_emulated_instructions_are_what_runs(self, dtype):
@@ -32,7 +37,9 @@ class StandInTest(support.TestCase):
 class KernelsTest(support.TestCase):
     @parameterized.parameters("avx512", "avx512_bf16")
     def test_instruction_set(self, isa):
-        tests = (f"{__file__}::StandInTest", *support.KERNEL_TESTS)
+        tests = [f"{__file__}::StandInTest"]
+        if isa not in native_instruction_sets():  # The suites run the others as they are.
+            tests += support.KERNEL_TESTS
         selection = ("-k", variants_test.ARITHMETIC)
         self.assert_succeeds(
             sys.executable, "-m", "pytest", "-x", *tests, *selection, JAXLP_CPU_ISA=isa

@@ -1,6 +1,6 @@
 """What compiled programs cost under each transformation: their scratch, and their matrix products.
 
-These only compile, so they run for every instruction set, and so for every kind of product.
+These only compile. variants_test.py runs them again with XLA's products in place of jaxlp's.
 """
 
 import dataclasses
