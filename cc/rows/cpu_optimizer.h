@@ -9,6 +9,97 @@
 namespace jaxlp::cpu {
 namespace {
 
+// The step of one row's weights, and of the moments that each of them has to itself.
+template <typename T>
+class RowStep {
+ public:
+  JAXLP_INLINE RowStep(const rows::TrainedRows& trained, rows::Factors factors, int32_t row,
+                       const float* gradient, float scale)
+      : trained_(trained),
+        factors_(factors),
+        row_(row),
+        start_(int64_t{row} * trained.width),
+        gradient_(gradient),
+        scale_(scale) {}
+
+  // Whether every rounded weight would be finite. It writes nothing.
+  JAXLP_INLINE bool StaysFinite() const {
+    bool finite = true;
+    ForEachVector(0, trained_.width, [&](int64_t i, auto count) {
+      const Vec weight = Stepped(Read(i, count), i, count).weight;
+      if (__builtin_expect(AllBelow(weight, kPrecision.largest), true)) return;
+      finite &= AllBelow(Rounded(weight, trained_.NoiseOf(row_), i), kPrecision.overflow);
+    });
+    return finite;
+  }
+
+  // Leaves out each element whose rounded weight is not finite.
+  JAXLP_INLINE void Write() const {
+    const rows::Optimizer& optimizer = trained_.optimizer;
+    const rows::Noise noise = trained_.NoiseOf(row_);
+    ForEachVector(0, trained_.width, [&](int64_t i, auto count) {
+      const Elements before = Read(i, count);
+      Elements after = Stepped(before, i, count);
+      after.weight = Rounded(after.weight, noise, i);
+      if (__builtin_expect(!AllBelow(after.weight, kPrecision.overflow), false)) {
+        const Ints finite = rows::Magnitude<M>(after.weight) < kPrecision.overflow;
+        after.weight = finite ? after.weight : before.weight;
+        after.first = finite ? after.first : before.first;
+        after.second = finite ? after.second : before.second;
+      }
+      const int64_t index = start_ + i;
+      if (optimizer.first.data) Store(optimizer.first.data + index, after.first, count);
+      if (optimizer.HasSecondOfEachElement())
+        Store(optimizer.second.data + index, after.second, count);
+      Store(static_cast<T*>(trained_.table) + index, after.weight, count);
+    });
+  }
+
+ private:
+  using M = Arithmetic;
+  static constexpr rows::Precision kPrecision = rows::PrecisionOf(T{});
+
+  struct Elements {
+    Vec weight, first, second;
+  };
+
+  template <typename Count>
+  JAXLP_INLINE Elements Read(int64_t i, Count count) const {
+    const rows::Optimizer& optimizer = trained_.optimizer;
+    const int64_t index = start_ + i;
+    Elements elements = {Load(static_cast<const T*>(trained_.table) + index, count)};
+    if (optimizer.first.data) elements.first = Load(optimizer.first.data + index, count);
+    if (optimizer.HasSecondOfEachElement())
+      elements.second = Load(optimizer.second.data + index, count);
+    return elements;
+  }
+
+  template <typename Count>
+  JAXLP_INLINE Elements Stepped(Elements x, int64_t i, Count count) const {
+    x.weight = trained_.optimizer.template Step<M>(factors_, Load(gradient_ + i, count),
+                                                   M::Splat(scale_), x.weight, x.first, x.second);
+    return x;
+  }
+
+  // Without seeds, the store rounds it to nearest.
+  JAXLP_INLINE Vec Rounded(Vec weight, rows::Noise noise, int64_t i) const {
+    if (sizeof(T) == 4 || !trained_.seeds) return weight;
+    const Words columns = Words(LaneIndex()) + static_cast<uint32_t>(i);
+    return rows::RoundStochastically<M, T>(weight, noise.At(columns));
+  }
+
+  JAXLP_INLINE static bool AllBelow(Vec weight, float limit) {
+    return M::AllBelow(rows::Magnitude<M>(weight), limit);
+  }
+
+  const rows::TrainedRows& trained_;
+  rows::Factors factors_;
+  int32_t row_;
+  int64_t start_;
+  const float* gradient_;
+  float scale_;
+};
+
 template <typename T>
 class OptimizerSink final : public Sink {
  public:
@@ -35,25 +126,34 @@ class OptimizerSink final : public Sink {
     const rows::TrainedRows trained = trained_;  // The stores cannot alias a copy.
     const rows::Factors factors = *trained.factors;
     int32_t stored[Batches::kMostRows];
-    float scales[Batches::kMostRows];
-    for (int k = 0; k < count; ++k) {
-      stored[k] = trained.StoredRow(first_row_ + rows[k]);
-      scales[k] = 1;
+    for (int k = 0; k < count; ++k) stored[k] = trained.StoredRow(first_row_ + rows[k]);
+    const auto step_of = [&](int k, float scale) {
+      return RowStep<T>(trained, factors, stored[k], sums + int64_t{k} * trained.width, scale);
+    };
+    if (!trained.optimizer.row_wise) {
+      for (int k = 0; k < count; ++k) step_of(k, /*scale=*/1).Write();
+      return;
     }
-    if (trained.optimizer.row_wise) StepRowWiseMoments(stored, count, sums, scales);
-    for (int k = 0; k < count; ++k)
-      StepRow(trained, factors, stored[k], sums + int64_t{k} * trained.width, scales[k]);
+    float moments[Batches::kMostRows] = {};
+    float scales[Batches::kMostRows];
+    FindRowWiseMoments(stored, count, sums, moments, scales);
+    for (int k = 0; k < count; ++k) {
+      const RowStep<T> step = step_of(k, scales[k]);
+      if (!step.StaysFinite()) continue;
+      step.Write();
+      trained.optimizer.second.data[stored[k]] = moments[k];
+    }
   }
 
  private:
   using M = Arithmetic;
 
   // Each lane takes a row, since a root and a division cost as much for one as for all.
-  void StepRowWiseMoments(const int32_t* rows, int count, const float* sums, float* scales) const {
+  void FindRowWiseMoments(const int32_t* rows, int count, const float* sums, float* moments,
+                          float* scales) const {
     const rows::Optimizer& optimizer = trained_.optimizer;
     const int64_t width = trained_.width;
     float squares[Batches::kMostRows] = {};
-    float moments[Batches::kMostRows] = {};
     for (int k = 0; k < count; ++k) {
       squares[k] = Dot(sums + k * width, sums + k * width, width);
       moments[k] = optimizer.second.data[rows[k]];
@@ -64,31 +164,6 @@ class OptimizerSink final : public Sink {
       Store(moments + k, stepped);
       Store(scales + k, optimizer.Scale<M>(*trained_.factors, stepped));
     }
-    for (int k = 0; k < count; ++k) optimizer.second.data[rows[k]] = moments[k];
-  }
-
-  static JAXLP_INLINE void StepRow(const rows::TrainedRows& trained, rows::Factors factors,
-                                   int32_t row, const float* gradient, float scale) {
-    const rows::Optimizer& optimizer = trained.optimizer;
-    const int64_t start = int64_t{row} * trained.width;
-    T* const weights = static_cast<T*>(trained.table) + start;
-    float* const firsts = optimizer.first.data ? optimizer.first.data + start : nullptr;
-    float* const seconds =
-        optimizer.HasSecondOfEachElement() ? optimizer.second.data + start : nullptr;
-    const rows::Noise noise = trained.NoiseOf(row);
-    ForEachVector(0, trained.width, [&](int64_t i, auto count) {
-      Vec first = firsts ? Load(firsts + i, count) : Vec{};
-      Vec second = seconds ? Load(seconds + i, count) : Vec{};
-      Vec weight = optimizer.Step<M>(factors, Load(gradient + i, count), M::Splat(scale),
-                                     Load(weights + i, count), first, second);
-      if (firsts) Store(firsts + i, first, count);
-      if (seconds) Store(seconds + i, second, count);
-      if (sizeof(T) == 2 && trained.seeds) {
-        const Words columns = Words(LaneIndex()) + static_cast<uint32_t>(i);
-        weight = rows::RoundStochastically<M, T>(weight, noise.At(columns));
-      }
-      Store(weights + i, weight, count);
-    });
   }
 
   rows::TrainedRows trained_;

@@ -37,18 +37,25 @@ struct OptimizerSink {
     return squares;
   }
 
-  // Steps a row-wise moment, and returns the row's scale.
-  __device__ float Begin(int32_t row, float squares) const {
+  __device__ bool IsAllOrNothing() const { return trained.optimizer.row_wise; }
+
+  // A row's stepped row-wise moment, and its scale.
+  struct Begun {
+    float moment = 0, scale = 1;
+  };
+
+  __device__ Begun Begin(int32_t row, float squares) const {
     const rows::Optimizer& optimizer = trained.optimizer;
-    if (!optimizer.row_wise) return 1;
-    float& moment = optimizer.second.data[trained.StoredRow(row)];
-    moment = optimizer.second.Stepped<M>(moment, M::Divide(squares, trained.width));
-    return optimizer.Scale<M>(*trained.factors, moment);
+    if (!optimizer.row_wise) return {};
+    const float before = optimizer.second.data[trained.StoredRow(row)];
+    const float moment = optimizer.second.Stepped<M>(before, M::Divide(squares, trained.width));
+    return {moment, optimizer.Scale<M>(*trained.factors, moment)};
   }
 
+  // Returns whether every rounded weight is finite. An element whose weight is not stays as it is.
   template <int N>
-  __device__ void Write(int32_t row, uint32_t column, const Floats<N>& gradient,
-                        float scale) const {
+  __device__ bool Write(int32_t row, uint32_t column, const Floats<N>& gradient, Begun begun,
+                        bool is_trial) const {
     using Moments = Pack<float, N>;
     const rows::Optimizer& optimizer = trained.optimizer;
     const int32_t stored = trained.StoredRow(row);
@@ -56,27 +63,42 @@ struct OptimizerSink {
     const bool has_first = optimizer.first.data;
     const bool has_second = optimizer.HasSecondOfEachElement();
 
-    Floats<N> first = {};
-    Floats<N> second = {};
-    if (has_first) first = Moments::LoadWritable(optimizer.first.data + index).Widen();
-    if (has_second) second = Moments::LoadWritable(optimizer.second.data + index).Widen();
+    Floats<N> firsts = {};
+    Floats<N> seconds = {};
+    if (has_first) firsts = Moments::LoadWritable(optimizer.first.data + index).Widen();
+    if (has_second) seconds = Moments::LoadWritable(optimizer.second.data + index).Widen();
     Floats<N> weights = LoadWritable<N>(trained.dtype, trained.table, index);
     const rows::Factors factors = *trained.factors;
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      weights[i] = optimizer.Step<M>(factors, gradient[i], scale, weights[i], first[i], second[i]);
-    if (has_first) Moments::Round(first).Store(optimizer.first.data + index);
-    if (has_second) Moments::Round(second).Store(optimizer.second.data + index);
+    const rows::Noise noise = trained.NoiseOf(stored);
+    const rows::Precision precision =
+        WithTypeOnDevice(trained.dtype, [](auto type) { return rows::PrecisionOf(type); });
 
-    if (trained.seeds) {
-      const rows::Noise noise = trained.NoiseOf(stored);
-      const rows::Precision precision =
-          WithTypeOnDevice(trained.dtype, [](auto type) { return rows::PrecisionOf(type); });
+    bool all_finite = true;
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        weights[i] = rows::RoundStochastically<M>(weights[i], noise.At(column + i), precision);
+    for (int i = 0; i < N; ++i) {
+      float first = firsts[i];
+      float second = seconds[i];
+      float weight =
+          optimizer.Step<M>(factors, gradient[i], begun.scale, weights[i], first, second);
+      if (trained.seeds)
+        weight = rows::RoundStochastically<M>(weight, noise.At(column + i), precision);
+      const bool finite = rows::Magnitude<M>(weight) < precision.overflow;
+      weights[i] = finite ? weight : weights[i];
+      firsts[i] = finite ? first : firsts[i];
+      seconds[i] = finite ? second : seconds[i];
+      all_finite &= finite;
     }
+    if (is_trial) return all_finite;
+
+    if (has_first) Moments::Round(firsts).Store(optimizer.first.data + index);
+    if (has_second) Moments::Round(seconds).Store(optimizer.second.data + index);
     StoreRounded(trained.dtype, trained.table, index, weights);
+    return all_finite;
+  }
+
+  __device__ void End(int32_t row, Begun begun) const {
+    const rows::Optimizer& optimizer = trained.optimizer;
+    if (optimizer.row_wise) optimizer.second.data[trained.StoredRow(row)] = begun.moment;
   }
 };
 

@@ -59,11 +59,20 @@ class Noise {
 struct Precision {
   uint32_t dropped_bits;
   float smallest_normal;  // 0 if it is f32's.
+  float largest;          // The largest finite value.
+  float overflow;         // The least magnitude whose nearest value is infinite.
 };
 
-JAXLP_INLINE constexpr Precision PrecisionOf(float) { return {0, 0}; }
-JAXLP_INLINE constexpr Precision PrecisionOf(BF16) { return {0xffff, 0}; }
-JAXLP_INLINE constexpr Precision PrecisionOf(F16) { return {0x1fff, 0x1p-14f}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(float) { return {0, 0, 0x1.fffffep127f, kInfinity}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(BF16) { return {0xffff, 0, 0x1.fep127f, 0x1.ffp127f}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(F16) { return {0x1fff, 0x1p-14f, 65504, 65520}; }
+
+constexpr uint32_t kSignBit = 0x80000000u;
+
+template <typename M, typename Real = typename M::Real>
+JAXLP_INLINE Real Magnitude(Real x) {
+  return BitCast<Real>(BitCast<typename M::Bits>(x) & ~kSignBit);
+}
 
 // One of the two values of that precision around `x`, with odds that make the mean `x`.
 template <typename M>
@@ -71,15 +80,14 @@ JAXLP_INLINE typename M::Real RoundStochastically(typename M::Real x, typename M
                                                   Precision precision) {
   using Real = typename M::Real;
   using Bits = typename M::Bits;
-  constexpr uint32_t kSign = 0x80000000u;
   const uint32_t dropped = precision.dropped_bits;
   // Subnormal halves are spaced like those just above the smallest normal one.
   const float smallest = precision.smallest_normal;
-  const Real magnitude = BitCast<Real>(BitCast<Bits>(x) & ~kSign);
+  const Real magnitude = Magnitude<M>(x);
   const Real offset = magnitude < smallest ? M::Splat(smallest) : Real{};
   const Real rounded =
       BitCast<Real>((BitCast<Bits>(magnitude + offset) + (noise & dropped)) & ~dropped) - offset;
-  return x == x ? BitCast<Real>(BitCast<Bits>(rounded) | (BitCast<Bits>(x) & kSign)) : x;
+  return x == x ? BitCast<Real>(BitCast<Bits>(rounded) | (BitCast<Bits>(x) & kSignBit)) : x;
 }
 
 template <typename M, typename T>

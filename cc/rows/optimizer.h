@@ -1,5 +1,9 @@
 // One step of SGD, Adagrad or Adam, shared by the back ends. See base/polynomial.h for `M`.
 //
+// A gradient or a new moment that is not finite makes the stepped weight not finite. So a sink
+// tests only that weight, once rounded. If it fails, the element and its moments stay as they are,
+// or with `row_wise` the whole row.
+//
 // jaxlp/_rows/optimizers.py has the same rule in Python.
 #pragma once
 
@@ -29,11 +33,12 @@ struct Optimizer {
   bool row_wise;  // `second` is [rows] instead, from the mean of the squares.
   float eps, weight_decay;
 
-  // What multiplies the update, given the stepped second moment.
+  // What multiplies the update, given the stepped second moment. NaN if that is not finite.
   template <typename M, typename Real = typename M::Real>
   JAXLP_INLINE Real Scale(Factors factors, Real second_moment) const {
     const Real root = M::Sqrt(factors.second_correction * second_moment) + eps;
-    return root == 0 ? Real{} : M::Divide(M::Splat(1), root);
+    const Real one_or_nan = M::Fma(Real{}, second_moment, M::Splat(1));
+    return root == 0 ? Real{} : M::Divide(one_or_nan, root);
   }
 
   // The stepped weight. It also steps the moments that this element has to itself. Without a second
