@@ -1,6 +1,8 @@
 // The sink that steps a row and its moments by the sum of its gradients, on the CPU.
 #pragma once
 
+#include <memory>
+
 #include "cc/rows/cpu_dot.h"
 #include "cc/rows/cpu_sink.h"
 #include "cc/rows/math.h"
@@ -9,95 +11,23 @@
 namespace jaxlp::cpu {
 namespace {
 
-// The step of one row's weights, and of the moments that each of them has to itself.
-template <typename T>
-class RowStep {
+// Room for a row's old weights and first moments, with which a step that fails halfway is undone.
+// Keeping them costs less than trying the row first.
+class Backup {
  public:
-  JAXLP_INLINE RowStep(const rows::TrainedRows& trained, rows::Factors factors, int32_t row,
-                       const float* gradient, float scale)
-      : trained_(trained),
-        factors_(factors),
-        row_(row),
-        start_(int64_t{row} * trained.width),
-        gradient_(gradient),
-        scale_(scale) {}
-
-  // Whether every rounded weight would be finite. It writes nothing.
-  JAXLP_INLINE bool StaysFinite() const {
-    bool finite = true;
-    ForEachVector(0, trained_.width, [&](int64_t i, auto count) {
-      const Vec weight = Stepped(Read(i, count), i, count).weight;
-      if (__builtin_expect(AllBelow(weight, kPrecision.largest), true)) return;
-      finite &= AllBelow(Rounded(weight, trained_.NoiseOf(row_), i), kPrecision.overflow);
-    });
-    return finite;
+  explicit Backup(int64_t width) : stride_(CeilDiv(width, kLanes) * kLanes) {
+    if (stride_ > kNarrow) wide_.reset(new float[2 * stride_]);
   }
 
-  // Leaves out each element whose rounded weight is not finite.
-  JAXLP_INLINE void Write() const {
-    const rows::Optimizer& optimizer = trained_.optimizer;
-    const rows::Noise noise = trained_.NoiseOf(row_);
-    ForEachVector(0, trained_.width, [&](int64_t i, auto count) {
-      const Elements before = Read(i, count);
-      Elements after = Stepped(before, i, count);
-      after.weight = Rounded(after.weight, noise, i);
-      if (__builtin_expect(!AllBelow(after.weight, kPrecision.overflow), false)) {
-        const Ints finite = rows::Magnitude<M>(after.weight) < kPrecision.overflow;
-        after.weight = finite ? after.weight : before.weight;
-        after.first = finite ? after.first : before.first;
-        after.second = finite ? after.second : before.second;
-      }
-      const int64_t index = start_ + i;
-      if (optimizer.first.data) Store(optimizer.first.data + index, after.first, count);
-      if (optimizer.HasSecondOfEachElement())
-        Store(optimizer.second.data + index, after.second, count);
-      Store(static_cast<T*>(trained_.table) + index, after.weight, count);
-    });
-  }
+  float* Weights() { return wide_ ? wide_.get() : narrow_; }
+  float* FirstMoments() { return Weights() + stride_; }
 
  private:
-  using M = Arithmetic;
-  static constexpr rows::Precision kPrecision = rows::PrecisionOf(T{});
+  static constexpr int64_t kNarrow = 1024;
 
-  struct Elements {
-    Vec weight, first, second;
-  };
-
-  template <typename Count>
-  JAXLP_INLINE Elements Read(int64_t i, Count count) const {
-    const rows::Optimizer& optimizer = trained_.optimizer;
-    const int64_t index = start_ + i;
-    Elements elements = {Load(static_cast<const T*>(trained_.table) + index, count)};
-    if (optimizer.first.data) elements.first = Load(optimizer.first.data + index, count);
-    if (optimizer.HasSecondOfEachElement())
-      elements.second = Load(optimizer.second.data + index, count);
-    return elements;
-  }
-
-  template <typename Count>
-  JAXLP_INLINE Elements Stepped(Elements x, int64_t i, Count count) const {
-    x.weight = trained_.optimizer.template Step<M>(factors_, Load(gradient_ + i, count),
-                                                   M::Splat(scale_), x.weight, x.first, x.second);
-    return x;
-  }
-
-  // Without seeds, the store rounds it to nearest.
-  JAXLP_INLINE Vec Rounded(Vec weight, rows::Noise noise, int64_t i) const {
-    if (sizeof(T) == 4 || !trained_.seeds) return weight;
-    const Words columns = Words(LaneIndex()) + static_cast<uint32_t>(i);
-    return rows::RoundStochastically<M, T>(weight, noise.At(columns));
-  }
-
-  JAXLP_INLINE static bool AllBelow(Vec weight, float limit) {
-    return M::AllBelow(rows::Magnitude<M>(weight), limit);
-  }
-
-  const rows::TrainedRows& trained_;
-  rows::Factors factors_;
-  int32_t row_;
-  int64_t start_;
-  const float* gradient_;
-  float scale_;
+  int64_t stride_;
+  std::unique_ptr<float[]> wide_;
+  alignas(kCacheLine) float narrow_[2 * kNarrow];
 };
 
 template <typename T>
@@ -125,23 +55,24 @@ class OptimizerSink final : public Sink {
   void Write(const int32_t* rows, int count, const float* sums) const override {
     const rows::TrainedRows trained = trained_;  // The stores cannot alias a copy.
     const rows::Factors factors = *trained.factors;
+    const int64_t width = trained.width;
     int32_t stored[Batches::kMostRows];
     for (int k = 0; k < count; ++k) stored[k] = trained.StoredRow(first_row_ + rows[k]);
-    const auto step_of = [&](int k, float scale) {
-      return RowStep<T>(trained, factors, stored[k], sums + int64_t{k} * trained.width, scale);
-    };
     if (!trained.optimizer.row_wise) {
-      for (int k = 0; k < count; ++k) step_of(k, /*scale=*/1).Write();
+      for (int k = 0; k < count; ++k)
+        StepRow(trained, factors, stored[k], sums + k * width, /*scale=*/1, /*backup=*/nullptr);
       return;
     }
     float moments[Batches::kMostRows] = {};
     float scales[Batches::kMostRows];
     FindRowWiseMoments(stored, count, sums, moments, scales);
+    Backup backup(width);
     for (int k = 0; k < count; ++k) {
-      const RowStep<T> step = step_of(k, scales[k]);
-      if (!step.StaysFinite()) continue;
-      step.Write();
-      trained.optimizer.second.data[stored[k]] = moments[k];
+      if (StepRow(trained, factors, stored[k], sums + k * width, scales[k], &backup)) {
+        trained.optimizer.second.data[stored[k]] = moments[k];
+      } else {
+        Undo(stored[k], backup);
+      }
     }
   }
 
@@ -164,6 +95,72 @@ class OptimizerSink final : public Sink {
       Store(moments + k, stepped);
       Store(scales + k, optimizer.Scale<M>(*trained_.factors, stepped));
     }
+  }
+
+  // Returns whether every rounded weight is finite. An element whose weight is not stays as it is.
+  static JAXLP_INLINE bool StepRow(const rows::TrainedRows& trained, rows::Factors factors,
+                                   int32_t row, const float* gradient, float scale,
+                                   Backup* backup) {
+    constexpr float kOverflow = rows::PrecisionOf(T{}).overflow;
+    const rows::Optimizer& optimizer = trained.optimizer;
+    const int64_t start = int64_t{row} * trained.width;
+    T* const weights = static_cast<T*>(trained.table) + start;
+    float* const firsts = optimizer.first.data ? optimizer.first.data + start : nullptr;
+    float* const seconds =
+        optimizer.HasSecondOfEachElement() ? optimizer.second.data + start : nullptr;
+    float* const old_weights = backup ? backup->Weights() : nullptr;
+    float* const old_firsts = backup ? backup->FirstMoments() : nullptr;
+    const bool is_stochastic = sizeof(T) == 2 && trained.seeds;
+    const rows::Noise noise = trained.NoiseOf(row);
+    bool all_finite = true;
+    ForEachVector(0, trained.width, [&](int64_t i, auto count) JAXLP_INLINE_LAMBDA {
+      Vec first = firsts ? Load(firsts + i, count) : Vec{};
+      Vec second = seconds ? Load(seconds + i, count) : Vec{};
+      Vec weight = Load(weights + i, count);
+      if (backup) Store(old_weights + i, weight);
+      if (backup && firsts) Store(old_firsts + i, first);
+
+      weight = optimizer.Step<M>(factors, Load(gradient + i, count), M::Splat(scale), weight, first,
+                                 second);
+      if (is_stochastic) {
+        const Words columns = Words(LaneIndex()) + static_cast<uint32_t>(i);
+        weight = rows::RoundStochastically<M, T>(weight, noise.At(columns));
+      }
+      const Vec magnitude = rows::Magnitude<M>(weight);
+      if (__builtin_expect(!M::AllBelow(magnitude, kOverflow), false)) {
+        const Ints finite = magnitude < kOverflow;
+        weight = finite ? weight : Load(weights + i, count);
+        if (firsts) first = finite ? first : Load(firsts + i, count);
+        if (seconds) second = finite ? second : Load(seconds + i, count);
+        all_finite = false;
+      }
+
+      if (firsts) Store(firsts + i, first, count);
+      if (seconds) Store(seconds + i, second, count);
+      if (is_stochastic) return StoreRounded(weights + i, weight, count);
+      Store(weights + i, weight, count);
+    });
+    return all_finite;
+  }
+
+  // For values that `T` holds exactly. A bf16 is then the upper half of its float.
+  template <typename Count>
+  static JAXLP_INLINE void StoreRounded(T* to, Vec values, Count count) {
+    if constexpr (std::is_same_v<T, BF16> && std::is_same_v<Count, Whole>) {
+      const Halves upper = Truncate(Words(values) >> 16);
+      memcpy(to, &upper, sizeof(upper));
+    } else {
+      Store(to, values, count);
+    }
+  }
+
+  void Undo(int32_t row, Backup& backup) const {
+    const int64_t start = int64_t{row} * trained_.width;
+    float* const firsts = trained_.optimizer.first.data;
+    ForEachVector(0, trained_.width, [&](int64_t i, auto count) {
+      Store(static_cast<T*>(trained_.table) + start + i, Load(backup.Weights() + i), count);
+      if (firsts) Store(firsts + start + i, Load(backup.FirstMoments() + i), count);
+    });
   }
 
   rows::TrainedRows trained_;

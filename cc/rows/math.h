@@ -59,13 +59,12 @@ class Noise {
 struct Precision {
   uint32_t dropped_bits;
   float smallest_normal;  // 0 if it is f32's.
-  float largest;          // The largest finite value.
   float overflow;         // The least magnitude whose nearest value is infinite.
 };
 
-JAXLP_INLINE constexpr Precision PrecisionOf(float) { return {0, 0, 0x1.fffffep127f, kInfinity}; }
-JAXLP_INLINE constexpr Precision PrecisionOf(BF16) { return {0xffff, 0, 0x1.fep127f, 0x1.ffp127f}; }
-JAXLP_INLINE constexpr Precision PrecisionOf(F16) { return {0x1fff, 0x1p-14f, 65504, 65520}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(float) { return {0, 0, kInfinity}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(BF16) { return {0xffff, 0, 0x1.ffp127f}; }
+JAXLP_INLINE constexpr Precision PrecisionOf(F16) { return {0x1fff, 0x1p-14f, 65520}; }
 
 constexpr uint32_t kSignBit = 0x80000000u;
 
