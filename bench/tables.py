@@ -44,7 +44,7 @@ class _Peer:
 
 def _fused(tables: jaxlp.TableSet, state: State, batch: dict[str, jax.Array]) -> State:
     pooled = tables.lookup(state, batch, dtype=jnp.float32)
-    return tables.update(state, batch, pooled, key=jax.random.key(0))
+    return tables.update(state, batch, pooled)
 
 
 def _scatter(group: Group, optimizer: str, state: State, batch: dict[str, jax.Array]) -> State:
@@ -61,8 +61,8 @@ def _scatter(group: Group, optimizer: str, state: State, batch: dict[str, jax.Ar
         rows, places = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=group.rows)
         gradient = jax.ops.segment_sum(terms, places, ids.size)
         taken = {part: x[rows] for part, x in old.items()}
-        factors = OPTIMIZERS[optimizer].factors(state["step"])
-        moved = OPTIMIZERS[optimizer].rule.stepped(taken, gradient, factors)
+        rule = OPTIMIZERS[optimizer].rule
+        moved = rule.stepped(taken, gradient, rule.factors(jnp.float32(RATE), state["step"]))
         new = {part: x.at[rows].set(moved[part].astype(x.dtype)) for part, x in old.items()}
     return {"step": state["step"] + 1} | {part: {group.name: x} for part, x in new.items()}
 

@@ -1,7 +1,7 @@
 """Tells which standard-library package a docstring comes from, by its words and its subject's name.
 
 Three features read two tables of a `TableSet`, and each step touches only the rows that it uses.
-The tables are f32, bf16, or bf16 with stochastic rounding.
+The tables are f32, or bf16 with either way of rounding.
 """
 
 import argparse
@@ -88,23 +88,22 @@ def logits(pooled: dict[str, Array], heads: dict[str, Array]) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def step(
-    tables: jaxlp.TableSet, model: Model, batch: Batch, labels: Array, key: Array | None
-) -> Model:
+def step(tables: jaxlp.TableSet, model: Model, batch: Batch, labels: Array) -> Model:
     def loss(pooled: dict[str, Array], heads: dict[str, Array]) -> Array:
         return jaxlp.cross_entropy(logits(pooled, heads), labels)
 
     pooled = tables.lookup(model.state, batch, dtype=jnp.float32)
     d_pooled, d_heads = jax.grad(loss, (0, 1))(pooled, model.heads)
     heads = jax.tree.map(lambda head, gradient: head - gradient, model.heads, d_heads)
-    return Model(tables.update(model.state, batch, d_pooled, key), heads)
+    return Model(tables.update(model.state, batch, d_pooled), heads)
 
 
 def held_out_accuracy(
     ids: Batch, labels: np.ndarray, dtype: Any, stochastic: bool, epochs: int
 ) -> float:
     optimizer = jaxlp.optim.adagrad(0.02, row_wise=True)
-    tables = jaxlp.TableSet(SHAPES, FEATURES, optimizer=optimizer, dtype=dtype)
+    rounding = "stochastic" if stochastic else "nearest"
+    tables = jaxlp.TableSet(SHAPES, FEATURES, optimizer=optimizer, dtype=dtype, rounding=rounding)
     rng = np.random.default_rng(0)
     # Words that training never meets keep their first rows, so those start small.
     arrays = {name: 0.01 * rng.standard_normal(shape, np.float32) for name, shape in SHAPES.items()}
@@ -113,12 +112,11 @@ def held_out_accuracy(
         for name, (table, _) in FEATURES.items()
     }
     model = Model(tables.from_arrays(arrays), heads)
-    key = jax.random.key(0) if stochastic else None
 
     held = len(labels) // 4
     for start in epochs * list(range(held, len(labels) - BATCH, BATCH)):
         examples = slice(start, start + BATCH)
-        model = step(tables, model, part(ids, examples), labels[examples], key)
+        model = step(tables, model, part(ids, examples), labels[examples])
     pooled = tables.lookup(model.state, part(ids, slice(held)), dtype=jnp.float32)
     return float((logits(pooled, model.heads).argmax(-1) == labels[:held]).mean())
 
@@ -132,7 +130,7 @@ def main() -> None:
     print(f"{len(labels)} docstrings; the largest package has {largest:.1%}")
     for name, dtype, stochastic in (
         ("f32", jnp.float32, False),
-        ("bf16", jnp.bfloat16, False),
+        ("bf16, nearest", jnp.bfloat16, False),
         ("bf16, stochastic", jnp.bfloat16, True),
     ):
         accuracy = held_out_accuracy(ids, labels, dtype, stochastic, epochs)

@@ -31,7 +31,10 @@ def terms_of(bag, mode):
 
 
 class Tables:
+    """Weights have the range of the given arrays' dtype, and moments that of f32."""
+
     def __init__(self, arrays, features, optimizer="sgd", learning_rate=0.0, **options):
+        self.dtypes = {name: np.asarray(array).dtype for name, array in arrays.items()}
         self.arrays = {name: f64(array) for name, array in arrays.items()}
         self.features = features
         self.optimizer = optimizer
@@ -73,11 +76,20 @@ class Tables:
             rows = [list(part[name]) for part in (self.arrays, self.first, self.second)]
             weights, first, second = rows
             for i, g in of_row.items():
-                weights[i], first[i], second[i] = self._stepped(weights[i], first[i], second[i], g)
+                old = weights[i], first[i], second[i]
+                weights[i], first[i], second[i] = self._stepped_if_finite(name, old, g)
             for part, stepped in zip((self.arrays, self.first, self.second), rows, strict=True):
                 part[name] = np.reshape(stepped, part[name].shape)
         self.steps += 1
         return self.arrays
+
+    def _stepped_if_finite(self, name, old, g):
+        with np.errstate(all="ignore"):
+            w, m, s = new = self._stepped(*old, g)
+            stored = g, w.real.astype(self.dtypes[name]), np.float32(m.real), np.float32(s.real)
+            moves = np.all([np.isfinite(x) for x in stored], 0)
+        moves = moves.all() if self.options["row_wise"] else moves
+        return [np.where(moves, *pair) for pair in zip(new, old, strict=True)]
 
     def _stepped(self, w, m, s, g):
         b1, b2, eps, row_wise, weight_decay = self.options.values()

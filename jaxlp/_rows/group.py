@@ -10,7 +10,6 @@ import dataclasses
 import json
 import math
 import zlib
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.specs import resharded, spec_of, with_spec
-from jaxlp._core.types import F32, Arrays, Size
+from jaxlp._core.types import F32, Size
 from jaxlp._rows.plain_bags import striped
 from jaxlp._rows.rounding import noise
 from jaxlp._rows.types import BAD_ID, PADDING, Feature
@@ -39,7 +37,16 @@ class Group:
     @property
     def name(self) -> str:
         """It changes with the tables, so that another set's state is never taken for this one's."""
-        return f"width{self.width}_{zlib.crc32(json.dumps(self.tables).encode()):08x}"
+        return f"width{self.width}_{self.checksum:08x}"
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(json.dumps(self.tables).encode())
+
+    @property
+    def largest(self) -> str:
+        """The name of the table with the most rows."""
+        return max(self.tables, key=lambda table: table[1])[0]
 
     @property
     def used_rows(self) -> int:
@@ -57,23 +64,6 @@ class Group:
             spans[name] = range(first, first + rows)
             first += rows
         return spans
-
-    def packed(self, arrays: Mapping[str, Array], dtype: np.dtype) -> Array:
-        zeros = jnp.zeros((self.rows - self.used_rows, self.width), dtype)
-        tables = [resharded(arrays[name]).astype(dtype) for name, _ in self.tables]
-        joined = jnp.concatenate([*tables, zeros])
-        return joined.reshape(-1, STRIPES, self.width).swapaxes(0, 1).reshape(joined.shape)
-
-    def unpacked(self, matrix: Array) -> Arrays:
-        whole_rows = with_spec(matrix, jax.P(None, spec_of(matrix)[1]))
-        stripes = whole_rows.reshape(STRIPES, -1, self.width)
-        arrays = {}
-        for name, span in self.spans().items():
-            turns = stripes[:, span.start // STRIPES : math.ceil(span.stop / STRIPES)]
-            skipped = span.start % STRIPES
-            joined = turns.swapaxes(0, 1).reshape(-1, self.width)
-            arrays[name] = joined[skipped : skipped + len(span)]
-        return arrays
 
     def drawn(self, seeds: Array, dtype: np.dtype) -> Array:
         """Tables from N(0, 1 / width). On a CPU, `jax.random` takes 16 bytes of scratch a value."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -55,6 +56,13 @@ class Rule:
             shapes["second_moments"] = (rows,) if self.row_wise else (rows, width)
         return shapes
 
+    def factors(self, rate: Array, step: Array) -> Array:
+        """The learning rate and each moment's correction, after `step` earlier steps."""
+        steps = step.astype(F32) + 1
+        moments = self.first, self.second
+        corrections = [moment.correction(steps) if moment else 1.0 for moment in moments]
+        return jnp.stack([rate.astype(F32), *corrections], dtype=F32)
+
     def stepped(self, rows: Arrays, gradient: Array, factors: Array) -> Arrays:
         """Some rows of the tables and their moments after a step, before they are rounded."""
         rate, first_correction, second_correction = factors.astype(gradient.dtype)
@@ -81,23 +89,31 @@ def _inverse_root(squares: Array, eps: float) -> Array:
     return jnp.where(zero, 1 / eps if eps else 0, inverse)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Scheduled:
+    """It equals only itself, since one callable may give other rates in a later optimizer."""
+
+    schedule: Schedule
+
+    def __call__(self, step: Array) -> ArrayLike:
+        return self.schedule(step)
+
+
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     """What `sgd`, `adagrad` and `adam` return. It is hashable, and its members are private."""
 
-    learning_rate: float | Schedule
+    learning_rate: float | _Scheduled
     rule: Rule
 
-    def factors(self, step: Array) -> Array:
-        """The learning rate and each moment's correction, after `step` earlier steps."""
-        given = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
-        rate = arguments.real_array("learning_rate", given)
+    def rate(self, step: Array) -> Array | np.float32:
+        """After `step` earlier steps. No compiled function of jaxlp may hold on to a schedule."""
+        if not callable(self.learning_rate):
+            return np.float32(self.learning_rate)
+        rate = arguments.real_array("learning_rate", self.learning_rate(step))
         if rate.ndim != 0:
             raise ValueError(f"learning_rate must return a scalar; got shape {rate.shape}")
-        steps = step.astype(F32) + 1
-        moments = self.rule.first, self.rule.second
-        corrections = [moment.correction(steps) if moment else 1.0 for moment in moments]
-        return jnp.stack([rate.astype(F32), *corrections], dtype=F32)
+        return rate.astype(F32)
 
 
 def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimizer:
@@ -109,7 +125,7 @@ def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimi
 
     Args:
       learning_rate: A number, or a function of the count of earlier steps, such as an optax
-        schedule.
+        schedule. Each trace of `update` calls it afresh, and so does each eager call.
       weight_decay: The rate of decay. Like the rest of the update, it moves only the named rows.
 
     Example:
@@ -189,8 +205,8 @@ def adam(
     return Optimizer(_rate(learning_rate), rule)
 
 
-def _rate(value: float | Schedule) -> float | Schedule:
-    return value if callable(value) else _not_negative("learning_rate", value)
+def _rate(value: float | Schedule) -> float | _Scheduled:
+    return _Scheduled(value) if callable(value) else _not_negative("learning_rate", value)
 
 
 def _not_negative(name: str, value: object) -> float:

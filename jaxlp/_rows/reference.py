@@ -6,19 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import max_dim
 
 from jaxlp import _rows
 from jaxlp._core.arguments import Data, Sharding, compiled, specifies
-from jaxlp._core.arithmetic import positions
-from jaxlp._core.specs import placed, resharded, rows_at, spec_of
-from jaxlp._core.types import Size, sum_dtype
-from jaxlp._rows import plain
+from jaxlp._core.arithmetic import magnitude, mean_of, positions
+from jaxlp._core.specs import out_sharding, placed, resharded, rows_at, spec_of
+from jaxlp._core.types import INT32, Size, sum_dtype
 from jaxlp._rows.embedding_bag import check_bags
 from jaxlp._rows.lookup import Lookup, check_lookup
-from jaxlp._rows.plain_bags import find_bags
-from jaxlp._rows.scaling import divided, in_own_units, limit_norm, scale_tangent
-from jaxlp._rows.sparse import check_size, resized
-from jaxlp._rows.writes import check_update, check_values, flattened
+from jaxlp._rows.reference_rounding import rounded
+from jaxlp._rows.sparse import check_size
+from jaxlp._rows.writes import check_update, check_values
 
 
 @specifies(_rows.embedding)
@@ -61,12 +60,19 @@ def set_rows(table: Data, rows: Data, values: Data, key: Array | None) -> Array:
     return _set_rows(*check_values(table, rows, values, key))
 
 
-_add_rows = compiled()(plain.add_rows)
+@compiled()
+def _add_rows(table: Array, rows: Array, updates: Array, seeds: Array | None) -> Array:
+    wide = sum_dtype(table.dtype, updates.dtype)
+    exact = resharded(table).astype(wide) + _sums(updates.astype(wide), rows, table.shape[0])
+    stored = rounded(exact, table.dtype, seeds, positions(table.shape, 0))
+    return resharded(stored, spec_of(table))
 
 
 @compiled()
 def _set_rows(table: Array, rows: Array, values: Array, seeds: Array | None) -> Array:
-    rows, values = flattened(table, rows, values, seeds)
+    rows = resharded(rows).ravel()
+    values = resharded(values).reshape(rows.size, math.prod(table.shape[1:]))
+    values = rounded(values, table.dtype, seeds, rows[:, None]).reshape(rows.size, *table.shape[1:])
     count = table.shape[0]
     named = jnp.where((rows >= 0) & (rows < count), rows, count)
     last = jnp.full(count + 1, -1, jnp.int32).at[named].max(positions(rows.shape, 0))[:-1]
@@ -85,15 +91,50 @@ def _take(matrix: Array, ids: Array) -> Array:
     return jnp.where(inside[..., None], rows_at(matrix, jnp.where(inside, ids, 0)), 0)
 
 
+def _sums(terms: Array, ids: Array, count: Size) -> Array:
+    """`[count, width]`: for each id below `count`, the sum of its `[*ids.shape, width]` terms."""
+    ids = resharded(ids).ravel()
+    terms = resharded(terms).reshape(ids.size, terms.shape[-1])
+    if 0 in (count, *terms.shape):
+        return jnp.zeros((count, terms.shape[1]), terms.dtype)
+    # One long chain of additions would lose digits, so an id's terms take turns among several.
+    chains = max_dim(ids.size // (8 * count), 1)
+    inside = (ids >= 0) & (ids < count)
+    index = jnp.where(inside, ids, 0), positions(ids.shape, 0) % chains
+    zeros = jnp.zeros((count, chains, terms.shape[1]), terms.dtype)
+    terms = jnp.where(inside[:, None], terms, 0)
+    return zeros.at[index].add(terms, out_sharding=out_sharding((), terms, ids)).sum(1)
+
+
+@jax.custom_jvp
+def _with_scaled_tangent(rows: Array, factors: Array) -> Array:
+    return rows
+
+
+_with_scaled_tangent.defjvps(lambda tangent, _result, _rows, factors: factors * tangent, None)
+
+
+def _limited(rows: Array, max_norm: float) -> Array:
+    """`rows * min(1, max_norm / norm)`. A row that is not finite stays as it is."""
+    finite_rows = jnp.where(jnp.isfinite(rows).all(-1, keepdims=True), rows, 0)
+    # In these units, the squares neither overflow nor vanish.
+    unit = magnitude(abs(finite_rows).max(-1, keepdims=True, initial=0))
+    scaled = finite_rows / unit
+    squares = (scaled * scaled).sum(-1, keepdims=True)
+    too_long = jnp.sqrt(jax.lax.stop_gradient(squares)) > max_norm / unit
+    direction = scaled * jax.lax.rsqrt(jnp.where(too_long, squares, 1))
+    return jnp.where(too_long, direction * max_norm, rows)
+
+
 def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
     """Unrounded, with zeros for ids outside the table. Only `counted` slots make a frequency."""
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)
     rows = _take(vocabulary.gathered(table.astype(wide), axis=0), ids)
     if lookup.scale_grad_by_freq:
-        counts = plain.scatter_sum(counted[..., None].astype(wide), ids, (vocabulary.total, 1))
-        rows = scale_tangent(rows, 1 / jnp.maximum(_take(counts, ids), 1))
-    return rows if lookup.max_norm is None else limit_norm(rows, lookup.max_norm)
+        counts = _sums(counted[..., None].astype(wide), ids, vocabulary.total)
+        rows = _with_scaled_tangent(rows, 1 / jnp.maximum(_take(counts, ids), 1))
+    return rows if lookup.max_norm is None else _limited(rows, lookup.max_norm)
 
 
 @compiled("lookup")
@@ -124,7 +165,7 @@ def _embedding_bag(
     if offsets is None:
         offsets = jnp.broadcast_to(jnp.arange(2) * length, (*lists, 2))
     offsets = resharded(offsets).reshape(math.prod(lists), offsets.shape[-1])
-    sound, bag_of = find_bags(vocabulary.agreed(offsets, -1), length)
+    sound, bag_of = _bags_of_slots(vocabulary.agreed(offsets, -1), length)
     # From here on, the bags and the slots of all lists follow each other.
     bag_of = jnp.where(bag_of >= 0, bag_of + positions(bag_of.shape, 0) * sound.shape[1], -1)
     sound, bag_of = sound.ravel(), bag_of.ravel()
@@ -135,19 +176,42 @@ def _embedding_bag(
     kept = bag_of >= 0
 
     def total(terms: Array) -> Array:
-        return plain.scatter_sum(terms, bag_of, (sound.size, terms.shape[-1]))
+        return _sums(terms, bag_of, sound.size)
 
     bad = (kept & ~vocabulary.contains(ids))[:, None]
     rows = jnp.where(kept[:, None], _rows_of(table, ids, kept, lookup), 0)
     weights = jnp.where(kept, weights, 0)[:, None]
-    if mode == "sqrtn":
-        weights = in_own_units(weights, total, lambda units: _take(units, bag_of))
+    if mode == "sqrtn":  # In each bag's own units, the squares neither overflow nor vanish.
+        weights *= _take(1 / magnitude(total(abs(weights))), bag_of)
     if mode == "max":
         rows = jnp.where(_is_first_max(jnp.where(bad, jnp.nan, rows), bag_of, sound.size), rows, 0)
     pooled = total(jnp.where(bad, jnp.nan, weights * rows))
-    pooled = divided(mode, pooled, weights, total)
+    if mode == "mean":
+        pooled = mean_of(pooled, total(weights))
+    if mode == "sqrtn":
+        squares = total(weights * weights)
+        pooled *= jnp.where(squares == 0, 0, jax.lax.rsqrt(jnp.where(squares == 0, 1, squares)))
     pooled = jnp.where(sound[:, None], pooled, jnp.nan).astype(lookup.dtype)
     return placed(resharded(pooled.reshape(*shape, table.shape[1]), spec), lookup.sharding)
+
+
+def _bags_of_slots(offsets: Array, slots: Size) -> tuple[Array, Array]:
+    """For each list of offsets: whether each bag is sound, and each slot's sound bag or -1.
+
+    A bag is sound if both its offsets are in range, and neither is below an earlier one that is.
+    """
+    in_range = (offsets >= 0) & (offsets <= slots)
+    highest = jax.lax.cummax(jnp.where(in_range, offsets, 0), axis=1)
+    is_good = in_range & (offsets >= highest)
+    sound = is_good[:, :-1] & is_good[:, 1:]
+
+    def bag_of(highest: Array, sound: Array) -> Array:
+        begun = _sums(jnp.ones((*highest.shape, 1), INT32), highest, slots)
+        last_begun = jnp.cumsum(begun[:, 0], dtype=INT32) - 1
+        is_held = _take(sound[:, None].astype(INT32), last_begun)[:, 0] > 0
+        return jnp.where(is_held, last_begun, -1)
+
+    return sound, jax.vmap(bag_of)(highest, sound)
 
 
 def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:
@@ -163,7 +227,13 @@ def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:
 def _take_rows(table: Array, ids: Array, lookup: Lookup, size: Size) -> tuple[Array, Array, Array]:
     flat = resharded(ids).ravel()
     kept = lookup.is_kept(flat)
-    rows, places = plain.distinct(jnp.where(kept, flat, -1), table.shape[0])
-    rows, places = resized(rows, places, size, filler=table.shape[0])
+    count = table.shape[0]
+    uses = _sums(kept[:, None].astype(INT32), flat, count)
+    place_of_row = jnp.cumsum(uses > 0, axis=0, dtype=INT32) - 1
+    has_room = (uses > 0) & (place_of_row < size)
+    place_of_row = jnp.where(has_room, place_of_row, size)
+    # Both count from the filler's value, which is what nothing adds to.
+    rows = count + _sums(positions(uses.shape, 0) - count, place_of_row[:, 0], size)[:, 0]
+    places = size + _take(place_of_row - size, flat)[:, 0]
     values = _take(table.astype(sum_dtype(table.dtype, lookup.dtype)), rows).astype(lookup.dtype)
     return rows, values, resharded(jnp.where(kept, places, -1).reshape(ids.shape), spec_of(ids))

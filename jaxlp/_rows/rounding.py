@@ -24,6 +24,12 @@ def mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
+def seeds_of_step(seeds: Array, step: Array, width: int) -> Array:
+    """Other seeds for each step, and for each group of a set, since their widths differ."""
+    salt = mix(mix(step.view(jnp.uint32)) + np.uint32(width))
+    return mix(seeds.view(jnp.uint32) + salt).view(INT32)
+
+
 def noise(seeds: Array, rows: Array, width: Size) -> Array:
     """Bits for each column of `rows`, which is `[*stack, n, 1]`. `seeds` is `[*stack, 2]`."""
     seeds = jnp.expand_dims(seeds, range(seeds.ndim - 1, rows.ndim))

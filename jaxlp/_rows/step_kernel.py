@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     Attributes:
       gradients: of each feature's bags, all of one dtype.
-      factors: see `Optimizer.factors`.
+      factors: see `Rule.factors`.
       all_rows: of the whole matrix.
       first_row: of the range, as `[1]`, or None for 0.
     """
@@ -98,9 +98,31 @@ def stepped_rows(state: Arrays, step: Step) -> tuple[Array, Arrays]:
     _, pull = jax.vjp(pool, jnp.zeros((rows.size, table.shape[1]), wide))
     (gradient,) = pull([x.astype(wide) for x in step.gradients])
     taken = {part: x[jnp.minimum(rows, len(x) - 1)] for part, x in state.items()}
-    moved = step.rule.stepped(taken, gradient, step.factors)
-    moved["tables"] = rounded(moved["tables"], table.dtype, step.seeds, rows[:, None])
-    return rows, {part: moved[part].astype(x.dtype) for part, x in state.items()}
+
+    def stored(gradient: Array) -> Arrays:
+        moved = step.rule.stepped(taken, gradient, step.factors)
+        moved["tables"] = rounded(moved["tables"], table.dtype, step.seeds, rows[:, None])
+        return {part: moved[part].astype(x.dtype) for part, x in state.items()}
+
+    moves = _moving_elements(jax.lax.stop_gradient(stored(gradient)), step.rule.row_wise)
+    # Without the gradients that are left out, no derivative is 0 times infinity.
+    moved = stored(jnp.where(moves, gradient, 0))
+    return rows, {
+        part: jnp.where(moves if x.ndim == 2 else moves[:, 0], moved[part], x)
+        for part, x in taken.items()
+    }
+
+
+def _moving_elements(moved: Arrays, row_wise: bool) -> Array:
+    """Where the weight and its moments are all finite, or with `row_wise` the whole row's are."""
+    finite = jnp.ones(moved["tables"].shape, bool)
+    for values in moved.values():
+        info = jnp.finfo(values.dtype)
+        # XLA may skip a cast to 16 bits that is undone, but it never skips this.
+        wide = values.astype(sum_dtype(values.dtype))
+        is_finite = jnp.isfinite(jax.lax.reduce_precision(wide, info.nexp, info.nmant))
+        finite &= is_finite if values.ndim == 2 else is_finite[:, None]
+    return finite.all(-1, keepdims=True) if row_wise else finite
 
 
 def named_rows(step: Step) -> Array:

@@ -13,7 +13,7 @@ from jaxlp._core.partitioning import ShardedOperation
 from jaxlp._core.signature import Result, Shard, Signature
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.types import INT32, Arrays, Types, jvp_of, omit, pick, sum_dtype
-from jaxlp._rows import kernels, plain, step_kernel
+from jaxlp._rows import step_kernel
 from jaxlp._rows.features import (
     Bags,
     BatchAxes,
@@ -23,7 +23,9 @@ from jaxlp._rows.features import (
     listed,
     numbered,
 )
-from jaxlp._rows.optimizers import Moment, Rule
+from jaxlp._rows.optimizers import Rule
+from jaxlp._rows.rounding import seeds_of_step
+from jaxlp._rows.step_columns import step_some_columns
 from jaxlp._rows.step_kernel import PARTS, Step
 from jaxlp._rows.writes import SetRows
 
@@ -34,10 +36,14 @@ def step_rows(
     readings: tuple[Reading, ...],
     batch: Sequence[Bags],
     gradients: Sequence[Array],
-    factors: Array,
+    rate: Array,
+    step: Array,
     seeds: Array | None,
 ) -> Arrays:
     """`state` holds a group's matrix and its moments, and so does the result."""
+    factors = rule.factors(rate, step)
+    if seeds is not None:
+        seeds = seeds_of_step(seeds, step, state["tables"].shape[1])
     operands = as_operands(batch, sum_dtype(state["tables"].dtype, gradients[0].dtype))
     operands |= numbered("gradient", gradients)
     found = StepRows(readings, rule)(**state, **operands, factors=factors, seeds=seeds)
@@ -70,7 +76,7 @@ class StepRows(ShardedOperation):
             corner = jnp.array([rows.start, shard.split("width").start], INT32)
             step = step._replace(seeds=step.seeds + corner)
         if self.rule.row_wise and shard.split("width").axes:
-            return _step_some_columns(shard, pick(x, PARTS), step)
+            return step_some_columns(shard, pick(x, PARTS), step)
         return step_kernel.step_rows(shard, pick(x, PARTS), step)
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
@@ -104,31 +110,3 @@ class StepRows(ShardedOperation):
         gradients = listed("gradient", x, len(self.readings))
         features = features_of(x, self.readings)
         return Step(self.rule, features, gradients, x["factors"], x.get("seeds"), all_rows)
-
-
-def _step_some_columns(shard: Shard, state: Arrays, step: Step) -> Arrays:
-    """A row-wise moment needs whole rows, so there are two passes and the moments cross between.
-
-    The first steps only the moments, by this device's columns. Their mean over the devices is the
-    step by all columns. The second steps all else, and holds them still.
-    """
-    rule, width = step.rule, shard.split("width")
-    assert rule.second is not None
-    parts = jax.lax.axis_size(width.axes)
-    gradients = [shard.unpad(gradient, ("width",), 0) for gradient in step.gradients]
-    step = step._replace(gradients=gradients)
-
-    own_columns = rule.second._replace(gain=rule.second.gain * width.padded_total / width.total)
-    measure = step._replace(
-        rule=Rule(weight_decay=0, second=own_columns, eps=1, row_wise=True),
-        factors=jnp.zeros_like(step.factors),
-        seeds=None,
-    )
-    state = state | step_kernel.step_rows(shard, omit(state, ["first_moments"]), measure)
-
-    moments = state["second_moments"]
-    rows, _ = kernels.distinct(shard, step_kernel.named_rows(step), len(moments))
-    means = width.sum(moments.at[rows].get(mode="clip")) / parts
-    state["second_moments"] = plain.set_rows(moments, rows, means)
-    still = dataclasses.replace(rule, second=Moment(decay=1, gain=0))
-    return step_kernel.step_rows(shard, state, step._replace(rule=still))

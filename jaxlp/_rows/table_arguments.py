@@ -3,6 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
 from jaxlp._core.types import Arrays, Shape, is_float
@@ -83,12 +86,19 @@ def check_batch(
 
 
 def check_floats(name: str, arrays: Mapping[str, Data], shapes: Mapping[str, Shape]) -> Arrays:
+    """NumPy's arrays stay on the host, since one device may have no room for a whole table."""
     _require_keys(name, arrays, shapes)
-    checked = {key: arguments.float_array(f"{name}[{key!r}]", arrays[key]) for key in shapes}
+    checked = {key: _floats(f"{name}[{key!r}]", arrays[key]) for key in shapes}
     for key, shape in shapes.items():
         if checked[key].shape != shape:
             raise ValueError(f"{name}[{key!r}] must have shape {shape}; got {checked[key].shape}")
     return checked
+
+
+def _floats(name: str, value: Data) -> Any:
+    if isinstance(value, np.ndarray) and arguments.are_floats(value.dtype):
+        return np.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype))
+    return arguments.float_array(name, value)
 
 
 def check_state(name: str, state: Any, types: Any) -> Any:

@@ -3,30 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, Sharding, compiled
-from jaxlp._core.specs import Spec, part_of
-from jaxlp._core.types import F32, INT32, Arrays, Shape, sum_dtype
-from jaxlp._rows import table_arguments
+from jaxlp._core.types import BF16, F16, INT32, Arrays, sum_dtype
+from jaxlp._rows import packing, table_arguments, table_state
 from jaxlp._rows.features import Bags, Reading, shape_of_bags
 from jaxlp._rows.group import Group
 from jaxlp._rows.optimizers import Optimizer
 from jaxlp._rows.pool_features import pool_features
-from jaxlp._rows.rounding import mix, seeds_of
+from jaxlp._rows.rounding import seeds_of
 from jaxlp._rows.step_rows import step_rows
+from jaxlp._rows.table_state import State, StateLayout
 
-State: TypeAlias = dict[str, Any]
-
-_Tree = TypeVar("_Tree")
+_Features: TypeAlias = tuple[tuple[str, tuple[str, str]], ...]
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -47,6 +43,9 @@ class TableSet:
         table has one `"sum"` feature of its own name.
       optimizer: An optimizer from `jaxlp.optim`.
       dtype: The dtype of the tables. The optimizer's moments are always f32.
+      rounding: How `update` rounds bf16 and fp16 weights. `"stochastic"` rounds up or down at
+        random, so that updates smaller than the spacing of the numbers are right on average.
+        `"nearest"` loses those below half the spacing.
 
     Example:
       >>> tables = jaxlp.TableSet({"item": (3, 1)}, optimizer=jaxlp.optim.sgd(0.5))
@@ -61,8 +60,9 @@ class TableSet:
 
     optimizer: Optimizer
     dtype: np.dtype
+    rounding: str
     _groups: tuple[Group, ...]
-    _features: tuple[tuple[str, tuple[str, str]], ...]
+    _features: _Features
 
     def __init__(
         self,
@@ -71,12 +71,14 @@ class TableSet:
         *,
         optimizer: Optimizer,
         dtype: DTypeLike = jnp.bfloat16,
+        rounding: str = "stochastic",
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must come from jaxlp.optim; got {type(optimizer).__name__}")
         define = functools.partial(object.__setattr__, self)
         define("optimizer", optimizer)
         define("dtype", arguments.float_dtype("dtype", dtype))
+        define("rounding", arguments.choice("rounding", rounding, "stochastic", "nearest"))
         define("_groups", table_arguments.check_shapes(shapes))
         define("_features", table_arguments.check_features(features, shapes))
 
@@ -99,7 +101,8 @@ class TableSet:
             not change the values.
         """
         seeds = seeds_of(key, 4 * len(self._groups)).reshape(-1, 4)
-        return self._placed(TableSet._drawn, seeds, out_sharding)
+        wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
+        return table_state.drawn(self._layout, seeds, wish)
 
     def from_arrays(
         self, arrays: Mapping[str, Data], out_sharding: Sharding | None = None
@@ -108,14 +111,24 @@ class TableSet:
 
         Args:
           arrays: A mapping from each table's name to its `[rows, width]` floats.
-          out_sharding: As in `init`.
+          out_sharding: As in `init`. By default, the tables of each width and their moments are
+            split as the largest of those tables is.
         """
         checked = table_arguments.check_floats("arrays", arrays, self.shapes)
-        return self._placed(TableSet._packed, checked, out_sharding)
+        wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
+        return table_state.from_arrays(self._layout, self._packed, checked, wish)
 
-    def to_arrays(self, state: State) -> Arrays:
-        """Returns a dictionary with a `[rows, width]` copy of each table."""
-        return self._unpacked(table_arguments.check_tables(state, self._types()))
+    def to_arrays(self, state: State, out_sharding: Sharding | None = None) -> Arrays:
+        """Returns a dictionary with a `[rows, width]` copy of each table.
+
+        Args:
+          state: The set's state. Only `state["tables"]` is read.
+          out_sharding: As in `init`. By default, the tables are split as the state is. A table
+            whose rows the mesh does not divide is split by columns, or failing that replicated.
+        """
+        tables = table_arguments.check_tables(state, self._layout.types())
+        wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
+        return table_state.to_arrays(self._layout, self._unpacked, tables, wish)
 
     def lookup(
         self, state: State, batch: Mapping[str, Data | Bags], dtype: DTypeLike | None = None
@@ -133,8 +146,11 @@ class TableSet:
         Returns:
           A dictionary with `[..., width]` values for each feature of the batch.
         """
-        return self._lookup(
-            table_arguments.check_tables(state, self._types()),
+        return _lookup(
+            self._pool_features,
+            self._groups,
+            self._features,
+            table_arguments.check_tables(state, self._layout.types()),
             table_arguments.check_batch(batch, self.features),
             arguments.float_dtype("dtype", self.dtype if dtype is None else dtype),
         )
@@ -151,134 +167,116 @@ class TableSet:
         A row's gradient is summed in f32 over all its uses in all features, and the row is rounded
         once. Under `jax.jit`, a donated state is updated in place.
 
+        Where a gradient, a new moment or a rounded weight is not finite, that element and its
+        moments stay as they are. With a `row_wise` optimizer, its whole row does.
+
         Args:
           state: A state from `init`, `from_arrays` or an earlier update.
           batch: The batch given to `lookup`. Padding, bad ids and bad offsets move no row.
-          gradients: The gradients of the results of `lookup`. A NaN in them reaches the tables.
-          key: A PRNG key. With one, 16-bit tables are rounded stochastically, so that updates
-            smaller than their spacing still move them on average. The step count is mixed into it,
-            so one key can serve every step.
+          gradients: The gradients of the results of `lookup`.
+          key: A PRNG key, which chooses other random bits for stochastic rounding. The bits also
+            depend on the step count, so no key is needed, and one key can serve every step. With
+            `rounding="nearest"` it has no effect.
 
         Returns:
           The new state.
         """
-        state = table_arguments.check_state("state", state, self._types())
+        state = table_arguments.check_state("state", state, self._layout.types())
         bags = table_arguments.check_batch(batch, self.features)
         shapes = {
             name: (*shape_of_bags(bags[name]), group.width)
-            for group, readings in self._readings(bags)
+            for group, readings in _readings(self._groups, self._features, bags)
             for name in readings
         }
         checked = table_arguments.check_floats("gradients", gradients, shapes)
-        return self._update(state, bags, checked, None if key is None else seeds_of(key))
+        rate = self.optimizer.rate(state["step"])
+        seeds = self._seeds(key)
+        return _update(
+            self._step_rows, self._layout, self._features, state, bags, checked, rate, seeds
+        )
 
     # What `jaxlp.reference` replaces.
+    _packed = staticmethod(packing.packed)
+    _unpacked = staticmethod(packing.unpacked)
     _pool_features = staticmethod(pool_features)
     _step_rows = staticmethod(step_rows)
 
-    @compiled("self", "dtype")
-    def _lookup(self, tables: Arrays, batch: dict[str, Bags], dtype: np.dtype) -> Arrays:
-        pooled: Arrays = {}
-        for group, readings in self._readings(batch):
-            bags = [batch[name] for name in readings]
-            found = self._pool_features(tables[group.name], tuple(readings.values()), bags, dtype)
-            pooled.update(zip(readings, found, strict=True))
-        return pooled
+    @property
+    def _layout(self) -> StateLayout:
+        return StateLayout(self._groups, self.optimizer.rule, self.dtype)
 
-    @compiled("self")
-    def _update(
-        self, state: State, batch: dict[str, Bags], gradients: Arrays, seeds: Array | None
-    ) -> State:
-        step = state["step"]
-        factors = self.optimizer.factors(step)
-        stepped = {part: dict(state[part]) for part in state if part != "step"}
-        for group, readings in self._readings(batch):
-            dtypes = {gradients[name].dtype for name in readings}
-            common = dtypes.pop() if len(dtypes) == 1 else sum_dtype(*dtypes)
-            found = self._step_rows(
-                {part: state[part][group.name] for part in stepped},
-                self.optimizer.rule,
-                tuple(readings.values()),
-                [batch[name] for name in readings],
-                [gradients[name].astype(common) for name in readings],
-                factors,
-                None if seeds is None else _own_seeds(seeds, step, group.width),
-            )
-            for part, array in found.items():
-                stepped[part][group.name] = array
-        return stepped | {"step": jnp.minimum(step, arguments.MAX_COUNT - 1) + 1}
-
-    def _readings(self, batch: Mapping[str, Bags]) -> Iterator[tuple[Group, dict[str, Reading]]]:
-        """Each group that the batch reads, and how each of its features does."""
-        for group in self._groups:
-            spans = group.spans()
-            readings = {
-                name: Reading(spans[table], mode)
-                for name, (table, mode) in self._features
-                if name in batch and table in spans
-            }
-            if readings:
-                yield group, readings
-
-    def _types(self) -> State:
-        """The layout of a state."""
-        types: State = {"step": jax.ShapeDtypeStruct((), INT32), "tables": {}}
-        for group in self._groups:
-            moments = self.optimizer.rule.moment_shapes(group.rows, group.width)
-            shapes: dict[str, Shape] = {"tables": (group.rows, group.width), **moments}
-            for part, shape in shapes.items():
-                dtype = self.dtype if part == "tables" else F32
-                types.setdefault(part, {})[group.name] = jax.ShapeDtypeStruct(shape, dtype)
-        return types
-
-    def _started(self, tables: Arrays) -> State:
-        zeros = jax.tree.map(lambda type_: jnp.zeros(type_.shape, type_.dtype), self._types())
-        return zeros | {"tables": tables}
-
-    def _drawn(self, seeds: Array) -> State:
-        pairs = zip(self._groups, seeds, strict=True)
-        return self._started({group.name: group.drawn(own, self.dtype) for group, own in pairs})
-
-    def _packed(self, arrays: Arrays) -> State:
-        return self._started({g.name: g.packed(arrays, self.dtype) for g in self._groups})
-
-    @compiled("self")
-    def _unpacked(self, tables: Arrays) -> Arrays:
-        found = [group.unpacked(tables[group.name]) for group in self._groups]
-        return {name: array for arrays in found for name, array in arrays.items()}
-
-    def _placed(
-        self, make: Callable[["TableSet", _Tree], State], source: _Tree, wish: Sharding | None
-    ) -> State:
-        sharding = arguments.sharding("out_sharding", wish, ndim=2)
-        if sharding is None:
-            return compiled("self")(make)(self, source)
-        return _made_in_parts(functools.partial(make, self), source, self._types(), sharding)
+    def _seeds(self, key: Array | None) -> dict[str, ArrayLike]:
+        """Of each group that is rounded stochastically."""
+        given = None if key is None else seeds_of(key)
+        if self.rounding == "nearest" or self.dtype not in (BF16, F16):
+            return {}
+        if given is not None:
+            return {group.name: given for group in self._groups}
+        # With its checksum, a group's bits also differ from those of another set's tables.
+        return {g.name: np.array([0, g.checksum], np.uint32).view(INT32) for g in self._groups}
 
 
-def _made_in_parts(
-    make: Callable[[_Tree], State], source: _Tree, types: State, sharding: jax.NamedSharding
+# The set itself is not a static argument of these. Its learning rate would be part of the program.
+
+
+@compiled("pool", "groups", "features", "dtype")
+def _lookup(
+    pool: Callable[..., list[Array]],
+    groups: tuple[Group, ...],
+    features: _Features,
+    tables: Arrays,
+    batch: dict[str, Bags],
+    dtype: np.dtype,
+) -> Arrays:
+    pooled: Arrays = {}
+    for group, readings in _readings(groups, features, batch):
+        bags = [batch[name] for name in readings]
+        found = pool(tables[group.name], tuple(readings.values()), bags, dtype)
+        pooled.update(zip(readings, found, strict=True))
+    return pooled
+
+
+@compiled("step_group", "layout", "features")
+def _update(
+    step_group: Callable[..., Arrays],
+    layout: StateLayout,
+    features: _Features,
+    state: State,
+    batch: dict[str, Bags],
+    gradients: Arrays,
+    rate: ArrayLike,
+    seeds: Mapping[str, ArrayLike],
 ) -> State:
-    """Each device makes only its own part of the state, which has these `types`."""
-    mesh, spec = sharding.mesh, sharding.spec.partitions
+    step = state["step"]
+    stepped = {part: dict(state[part]) for part in state if part != "step"}
+    for group, readings in _readings(layout.groups, features, batch):
+        dtypes = {gradients[name].dtype for name in readings}
+        common = dtypes.pop() if len(dtypes) == 1 else sum_dtype(*dtypes)
+        found = step_group(
+            {part: state[part][group.name] for part in stepped},
+            layout.rule,
+            tuple(readings.values()),
+            [batch[name] for name in readings],
+            [gradients[name].astype(common) for name in readings],
+            rate,
+            step,
+            seeds.get(group.name),
+        )
+        for part, array in found.items():
+            stepped[part][group.name] = array
+    return stepped | {"step": jnp.minimum(step, arguments.MAX_COUNT - 1) + 1}
 
-    def shardings(mesh: Mesh | AbstractMesh, spec: Spec) -> State:
-        return jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.P(*spec[: x.ndim])), types)
 
-    def on_auto_axes(source: _Tree) -> State:
-        auto = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
-        return jax.lax.with_sharding_constraint(make(source), shardings(auto, spec))
-
-    function = on_auto_axes
-    if mesh.explicit_axes:
-        explicit = part_of(sharding.spec, mesh.explicit_axes).partitions
-        function = jax.sharding.auto_axes(function, out_sharding=shardings(mesh, explicit))
-    if isinstance(mesh, Mesh):  # It need not be set, so this is how `jit` learns its devices.
-        return jax.jit(function, out_shardings=shardings(mesh, spec))(source)
-    return jax.jit(function)(source)
-
-
-def _own_seeds(seeds: Array, step: Array, width: int) -> Array:
-    """Other seeds for each step and each group."""
-    salt = mix(mix(step.view(jnp.uint32)) + np.uint32(width))
-    return mix(seeds.view(jnp.uint32) + salt).view(INT32)
+def _readings(
+    groups: tuple[Group, ...], features: _Features, batch: Mapping[str, Bags]
+) -> Iterator[tuple[Group, dict[str, Reading]]]:
+    """Each group that the batch reads, and how each of its features does."""
+    for group in groups:
+        spans = group.spans()
+        readings = {
+            name: Reading(spans[table], mode)
+            for name, (table, mode) in features
+            if name in batch and table in spans
+        }
+        if readings:
+            yield group, readings

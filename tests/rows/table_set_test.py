@@ -38,6 +38,7 @@ class TableSetTestCase(support.TestCase):
             features,
             optimizer=getattr(jaxlp.optim, optimizer)(**options),
             dtype=dtype,
+            rounding="nearest",
         )
         exact = table_oracle.Tables(arrays, features, optimizer, **options)
         return tables, tables.from_arrays(arrays), exact

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jaxlp
 from tests import oracle, support, table_oracle
 from tests.stored.exported_test import load
 from tests.stored.tables1 import make
@@ -50,7 +51,10 @@ class Tables1Test(support.TestCase):
 
     @parameterized.parameters(*make.OPTIMIZERS)
     def test_training_resumes(self, optimizer):
-        self.check_resumes(optimizer, jax.jit(functools.partial(step, make.table_set(optimizer))))
+        stored = make.table_set(optimizer)
+        options = {"optimizer": stored.optimizer, "dtype": stored.dtype, "rounding": "nearest"}
+        tables = jaxlp.TableSet(stored.shapes, stored.features, **options)
+        self.check_resumes(optimizer, jax.jit(functools.partial(step, tables)))
 
     def test_exported_step(self):
         function = load("step", make.FOLDER)

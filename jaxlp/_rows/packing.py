@@ -1,0 +1,98 @@
+"""Copies tables into their group's matrix and out of it. See group.py for the order of its rows.
+
+On one device that is a transposition. XLA would gather a split matrix to transpose it, so there a
+loop moves a few rows at a time, from the devices that have them to the devices that keep them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlp._core.arithmetic import ceil_div, positions
+from jaxlp._core.specs import resharded, varying_axes, varying_over
+from jaxlp._core.types import Arrays
+from jaxlp._rows.group import STRIPES, Group, stored_rows
+from jaxlp._rows.splitting import Place, zeros_beside
+from jaxlp._rows.sums import Gather
+from jaxlp._rows.types import Side
+from jaxlp._rows.writes import SetRows
+
+# Every device holds the rows that are on their way, so they are this much fewer than its own share.
+_MOVES_PER_SHARE = 16
+
+_Renumber = Callable[[Array], Array]
+
+
+def packed(group: Group, arrays: Arrays, dtype: np.dtype, place: Place | None) -> Array:
+    """`place` is None where nothing is split."""
+    if place is None:
+        zeros = jnp.zeros((group.rows - group.used_rows, group.width), dtype)
+        tables = [resharded(arrays[name]).astype(dtype) for name, _ in group.tables]
+        joined = jnp.concatenate([*tables, zeros])
+        return joined.reshape(-1, STRIPES, group.width).swapaxes(0, 1).reshape(joined.shape)
+
+    matrix = zeros_beside(arrays[group.largest], (group.rows, group.width), dtype, place)
+    for name, span in group.spans().items():
+        stored = functools.partial(stored_rows, span=span, group_rows=group.rows)
+        # XLA would otherwise let a smaller table's split of the columns spread to the matrix.
+        on_the_way = None if name == group.largest else place.replicated()
+        matrix = _moved(len(span), arrays[name], _same, matrix, stored, place, on_the_way)
+    return matrix
+
+
+def unpacked(group: Group, matrix: Array, places: Mapping[str, Place] | None) -> Arrays:
+    """`places` is None where nothing is split."""
+    arrays = {}
+    for name, span in group.spans().items():
+        if places is None:
+            arrays[name] = _cut_out(resharded(matrix), span)
+        else:
+            zeros = zeros_beside(matrix, (len(span), group.width), matrix.dtype, places[name])
+            stored = functools.partial(stored_rows, span=span, group_rows=group.rows)
+            arrays[name] = _moved(len(span), matrix, stored, zeros, _same, places[name])
+    return arrays
+
+
+def _cut_out(matrix: Array, span: range) -> Array:
+    width = matrix.shape[1]
+    stripes = matrix.reshape(STRIPES, -1, width)
+    turns = stripes[:, span.start // STRIPES : math.ceil(span.stop / STRIPES)]
+    skipped = span.start % STRIPES
+    return turns.swapaxes(0, 1).reshape(-1, width)[skipped : skipped + len(span)]
+
+
+def _same(ids: Array) -> Array:
+    return ids
+
+
+def _moved(
+    count: int,
+    source: Array,
+    in_source: _Renumber,
+    target: Array,
+    in_target: _Renumber,
+    place: Place,
+    on_the_way: Place | None = None,
+) -> Array:
+    """For each `i` below `count`, stores `source[in_source(i)]` at `target[in_target(i)]`."""
+    if count == 0:
+        return target
+    length = ceil_div(count, _MOVES_PER_SHARE * place.sharding.mesh.size)
+    gather = Gather(Side(), target.dtype, linear=True)
+
+    def move(target: Array, first: Array) -> tuple[Array, None]:
+        ids = first + positions((length,), 0)
+        values = gather(table=source, ids=in_source(ids))["rows"]
+        if on_the_way:
+            values = on_the_way.applied(values)
+        stored = SetRows()(table=target, ids=in_target(ids), values=values)["table"]
+        return place.applied(stored), None
+
+    firsts = np.arange(0, count, length, dtype=np.int32)
+    target, _ = jax.lax.scan(move, varying_over(varying_axes(source), target), firsts)
+    return target

@@ -1,0 +1,90 @@
+"""A `TableSet`'s learning rate is a value: no cache holds it, and a new one compiles nothing."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jaxlp
+from tests import support
+from tests.support import F32
+
+BATCH, GRADIENTS = {"t": np.int32([[0]])}, {"t": np.float32([[-1]])}
+
+
+def table_set(rate, api=jaxlp):
+    return api.TableSet({"t": (1, 1)}, optimizer=jaxlp.optim.sgd(rate), dtype=F32)
+
+
+def first_move(tables):
+    """The learning rate of the first step, by way of every method."""
+    tables.init(jax.random.key(0))
+    state = tables.update(tables.from_arrays({"t": np.zeros((1, 1), F32)}), BATCH, GRADIENTS)
+    return (tables.lookup(state, BATCH)["t"] + tables.to_arrays(state)["t"]).sum() / 2
+
+
+@dataclasses.dataclass
+class Adjustable:
+    """A schedule that cannot be hashed."""
+
+    rate: float
+
+    def __call__(self, step):
+        return self.rate
+
+
+class ScheduleTest(support.TestCase):
+    @parameterized.product(api=support.APIS, how=["eager", "traced", "static"])
+    def test_a_new_set_reads_its_schedule_afresh(self, api, how):
+        config = {}
+
+        def schedule(step):
+            return config["rate"]
+
+        run = {
+            "eager": first_move,
+            "traced": lambda tables: jax.jit(functools.partial(first_move, tables))(),
+            "static": jax.jit(first_move, static_argnums=0),
+        }[how]
+        for config["rate"] in (0.5, 0.01):
+            self.assertEqual(run(table_set(schedule, api)), F32.type(config["rate"]))
+
+    def test_one_set_reads_any_callable_afresh(self):
+        schedule = Adjustable(0.0)
+        tables = table_set(schedule)
+        self.assertLen({tables, tables}, 1)
+        for schedule.rate in (0.5, 0.01):
+            self.assertEqual(first_move(tables), F32.type(schedule.rate))
+
+    @parameterized.parameters(float, Adjustable)
+    def test_a_new_rate_compiles_nothing(self, kind):
+        events = []
+
+        def listen(event, *_, **__):
+            events.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        self.addCleanup(jax.monitoring.unregister_event_duration_listener, listen)
+        jax.clear_caches()
+        first_move(table_set(kind(0.5)))
+        self.assertIn("/jax/core/compile/backend_compile_duration", events)
+        events.clear()
+        self.assertEqual(float(first_move(table_set(kind(0.25)))), 0.25)
+        self.assertNotIn("/jax/core/compile/backend_compile_duration", events)
+
+    def test_a_schedule_may_close_over_a_traced_rate(self):
+        def move(rate):
+            return first_move(table_set(lambda step: rate**2))
+
+        with jax.checking_leaks():
+            found = self.run_kernels(["pool_rows", "step_rows"], move, 0.5)
+            slopes = jax.vmap(jax.grad(move))(jnp.array([0.5, 2.0]))
+        self.assertEqual(found, 0.25)
+        self.assert_same(slopes, [1, 4])
+
+
+if __name__ == "__main__":
+    absltest.main()
