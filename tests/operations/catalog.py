@@ -5,10 +5,12 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from absl.testing import parameterized
 
 import jaxlp
+from jaxlp._core import backends
 from tests import oracle, support, table_oracle
 from tests.support import F32
 
@@ -245,6 +247,9 @@ def _draw_set(case):
 
 
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
+# Only the CPU has these. A GPU and its emulator leave `set_rows` to XLA.
+_ON_CPU_KERNELS = jax.default_backend() == "cpu" and backends.cpu.variant != "emulator"
+_SET_KERNELS = {"distinct", "set_rows"} if _ON_CPU_KERNELS else set()
 
 OPERATIONS = {
     "cross_entropy": Operation(
@@ -309,7 +314,7 @@ OPERATIONS = {
             "values": case.normal((5, 2)),
         },
         ("table", "values"),
-        set(),  # Only the CPU has a kernel for it.
+        _SET_KERNELS,
         {"table": "v, d", "rows": "n", "values": "n, d"},
     ),
     "table_set_lookup": Operation(
