@@ -96,7 +96,7 @@ struct OptimizerSink {
     return all_finite;
   }
 
-  __device__ void End(int32_t row, Begun begun) const {
+  __device__ void Commit(int32_t row, Begun begun) const {
     const rows::Optimizer& optimizer = trained.optimizer;
     if (optimizer.row_wise) optimizer.second.data[trained.StoredRow(row)] = begun.moment;
   }

@@ -6,7 +6,7 @@
 //   Begun Begin(row, measure)         which every lane calls, and which only reads,
 //   bool Write(row, column, sums, begun, is_trial)
 //                                     whether all went well; a trial writes nothing,
-//   void End(row, begun)              which one lane calls, if the row was written.
+//   void Commit(row, begun)           which one lane calls, if the row is to be written.
 // Where the sink `IsAllOrNothing()`, a row is written only if the trials of all its packs go well.
 #pragma once
 
@@ -45,7 +45,7 @@ __device__ __forceinline__ Floats<N> SumOfRun(const Slices& slices, const Source
 }
 
 // There is a team for each entry, and those that begin a run have work. A lane keeps the sums of
-// one pack. In a row of more than a warp's packs, it makes the others again in each pass.
+// its first pack. In a row of more than a warp's packs, it makes the others again in each pass.
 template <typename Source, typename Sink>
 static __global__ void __launch_bounds__(kThreads, 3)
     WriteWholeRows(Slices slices, Source source, Sink sink, int lanes_log2) {
@@ -55,8 +55,7 @@ static __global__ void __launch_bounds__(kThreads, 3)
   const int32_t row = slices.RowAt(entry);
   const bool begins_run = entry == 0 || slices.RowAt(entry - 1) != row;
   const bool works = entry == team.index && begins_run && row != slices.runs.rows;
-  const uint32_t first = team.lane * N;
-  uint32_t width = works ? slices.runs.width : 0;  // 0 for a team with nothing to write.
+  const uint32_t first = team.lane * N, width = works ? slices.runs.width : 0;
 
   Floats<N> kept = {};
   float measure = 0;
@@ -72,20 +71,21 @@ static __global__ void __launch_bounds__(kThreads, 3)
   measure = team.Sum(measure);
   const auto begun = works ? sink.Begin(row, measure) : typename Sink::Begun{};
 
-  uint32_t kept_column = first;
-#pragma unroll 1
-  for (bool is_trial = sink.IsAllOrNothing();; is_trial = false) {
-    float failures = 0;
+  if (sink.IsAllOrNothing()) {
+    bool goes_well = true;
 #pragma unroll 1
     for (uint32_t column = first; column < width; column += team.lanes * N) {
-      if (column != kept_column) kept = SumOfRun(slices, source, entry, row, column);
-      kept_column = column;
-      if (!sink.Write(row, column, kept, begun, is_trial)) failures = 1;
+      const Floats<N> sums = column == first ? kept : SumOfRun(slices, source, entry, row, column);
+      goes_well &= sink.Write(row, column, sums, begun, /*is_trial=*/true);
     }
-    if (!is_trial) break;
-    if (team.Sum(failures) > 0) width = 0;
+    if (team.Sum(goes_well ? 0.0f : 1.0f) > 0) return;
   }
-  if (width > 0 && team.lane == 0) sink.End(row, begun);
+  if (works && team.lane == 0) sink.Commit(row, begun);
+#pragma unroll 1
+  for (uint32_t column = first; column < width; column += team.lanes * N) {
+    if (column != first) kept = SumOfRun(slices, source, entry, row, column);
+    sink.Write(row, column, kept, begun, /*is_trial=*/false);
+  }
 }
 
 // Queues three launches.
