@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -106,11 +107,13 @@ class Optimizer:
     learning_rate: float | _Scheduled
     rule: Rule
 
-    def rate(self, step: Array) -> Array | np.float32:
+    def rate(self, step: Array) -> Array:
         """After `step` earlier steps. No compiled function of jaxlp may hold on to a schedule."""
-        if not callable(self.learning_rate):
-            return np.float32(self.learning_rate)
-        rate = arguments.real_array("learning_rate", self.learning_rate(step))
+        given = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
+        if isinstance(given, float) and not isinstance(step, jax.core.Tracer):
+            # `jax.transfer_guard` allows only an explicit transfer.
+            return jax.device_put(np.float32(given), step.sharding if step.committed else None)
+        rate = arguments.real_array("learning_rate", given)
         if rate.ndim != 0:
             raise ValueError(f"learning_rate must return a scalar; got shape {rate.shape}")
         return rate.astype(F32)

@@ -93,6 +93,6 @@ def _moved(
         stored = SetRows()(table=target, ids=in_target(ids), values=values)["table"]
         return place.applied(stored), None
 
-    firsts = np.arange(0, count, length, dtype=np.int32)
+    firsts = positions((ceil_div(count, length),), 0) * length
     target, _ = jax.lax.scan(move, varying_over(varying_axes(source), target), firsts)
     return target

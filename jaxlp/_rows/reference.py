@@ -166,9 +166,6 @@ def _embedding_bag(
         offsets = jnp.broadcast_to(jnp.arange(2) * length, (*lists, 2))
     offsets = resharded(offsets).reshape(math.prod(lists), offsets.shape[-1])
     sound, bag_of = _bags_of_slots(vocabulary.agreed(offsets, -1), length)
-    # From here on, the bags and the slots of all lists follow each other.
-    bag_of = jnp.where(bag_of >= 0, bag_of + positions(bag_of.shape, 0) * sound.shape[1], -1)
-    sound, bag_of = sound.ravel(), bag_of.ravel()
     ids = lookup.agreed(resharded(ids).ravel())
     weights = jnp.ones(ids.size, wide) if weights is None else resharded(weights).ravel()
     weights = vocabulary.agreed(weights.astype(wide), jnp.nan)
@@ -196,7 +193,7 @@ def _embedding_bag(
 
 
 def _bags_of_slots(offsets: Array, slots: Size) -> tuple[Array, Array]:
-    """For each list of offsets: whether each bag is sound, and each slot's sound bag or -1.
+    """Of all lists, end to end: whether each bag is sound, and each slot's sound bag or -1.
 
     A bag is sound if both its offsets are in range, and neither is below an earlier one that is.
     """
@@ -205,13 +202,15 @@ def _bags_of_slots(offsets: Array, slots: Size) -> tuple[Array, Array]:
     is_good = in_range & (offsets >= highest)
     sound = is_good[:, :-1] & is_good[:, 1:]
 
-    def bag_of(highest: Array, sound: Array) -> Array:
-        begun = _sums(jnp.ones((*highest.shape, 1), INT32), highest, slots)
-        last_begun = jnp.cumsum(begun[:, 0], dtype=INT32) - 1
-        is_held = _take(sound[:, None].astype(INT32), last_begun)[:, 0] > 0
-        return jnp.where(is_held, last_begun, -1)
-
-    return sound, jax.vmap(bag_of)(highest, sound)
+    lists, bags = sound.shape
+    list_numbers = positions((lists, 1), 0)
+    starts = jnp.where(highest < slots, highest + list_numbers * slots, -1)
+    begun = _sums(jnp.ones((*starts.shape, 1), INT32), starts, lists * slots)
+    last_begun = jnp.cumsum(begun.reshape(lists, slots), axis=1, dtype=INT32) - 1
+    is_bag = (last_begun >= 0) & (last_begun < bags)
+    bag_of = jnp.where(is_bag, last_begun + list_numbers * bags, -1).ravel()
+    is_held = _take(sound.reshape(lists * bags, 1).astype(INT32), bag_of)[:, 0] > 0
+    return sound.ravel(), jnp.where(is_held, bag_of, -1)
 
 
 def _is_first_max(rows: Array, bag_of: Array, bags: Size) -> Array:

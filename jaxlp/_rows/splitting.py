@@ -42,7 +42,7 @@ class Place:
         sharding = jax.typeof(matrix).sharding if is_traced else getattr(matrix, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
             return None
-        rows, columns, *_ = *sharding.spec.partitions, None, None
+        rows, columns = (*sharding.spec.partitions, None, None)[:2]
         is_open = is_traced and bool(_auto_sizes(sharding.mesh))
         return cls(NamedSharding(sharding.mesh, jax.P(rows, columns)), is_open)
 

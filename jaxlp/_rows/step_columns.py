@@ -29,7 +29,8 @@ _NEGATE = Moment(decay=-1, gain=0)
 
 
 def step_some_columns(shard: Shard, state: Arrays, step: Step) -> Arrays:
-    assert step.rule.second is not None
+    moment = step.rule.second
+    assert moment is not None
     width = shard.split("width")
     step = step._replace(gradients=[shard.unpad(x, ("width",), 0) for x in step.gradients])
     matrices = {part: shard.unpad(x, ("width",), 0) for part, x in omit(state, [_MOMENTS]).items()}
@@ -45,7 +46,7 @@ def step_some_columns(shard: Shard, state: Arrays, step: Step) -> Arrays:
     state = matrices | step_kernel.step_rows(shard, measuring, measure)
     own_means = _read(shard, state[_MOMENTS], rows)
     own_squares = jnp.where(jnp.signbit(own_means), jnp.inf, own_means * width.length)
-    new_moments = step.rule.second.stepped(old_moments, width.sum(own_squares) / width.total)
+    new_moments = moment.stepped(old_moments, width.sum(own_squares) / width.total)
 
     before = {part: _read(shard, state[part], rows) for part in matrices}
     for values in before.values():

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, Sharding, compiled
@@ -190,10 +190,10 @@ class TableSet:
         }
         checked = table_arguments.check_floats("gradients", gradients, shapes)
         rate = self.optimizer.rate(state["step"])
-        seeds = self._seeds(key)
-        return _update(
-            self._step_rows, self._layout, self._features, state, bags, checked, rate, seeds
-        )
+        seeds = None if key is None else seeds_of(key)
+        is_stochastic = self.rounding == "stochastic" and self.dtype in (BF16, F16)
+        static = self._step_rows, self._layout, self._features, is_stochastic
+        return _update(*static, state, bags, checked, rate, seeds)
 
     # What `jaxlp.reference` replaces.
     _packed = staticmethod(packing.packed)
@@ -204,16 +204,6 @@ class TableSet:
     @property
     def _layout(self) -> StateLayout:
         return StateLayout(self._groups, self.optimizer.rule, self.dtype)
-
-    def _seeds(self, key: Array | None) -> dict[str, ArrayLike]:
-        """Of each group that is rounded stochastically."""
-        given = None if key is None else seeds_of(key)
-        if self.rounding == "nearest" or self.dtype not in (BF16, F16):
-            return {}
-        if given is not None:
-            return {group.name: given for group in self._groups}
-        # With its checksum, a group's bits also differ from those of another set's tables.
-        return {g.name: np.array([0, g.checksum], np.uint32).view(INT32) for g in self._groups}
 
 
 # The set itself is not a static argument of these. Its learning rate would be part of the program.
@@ -236,16 +226,17 @@ def _lookup(
     return pooled
 
 
-@compiled("step_group", "layout", "features")
+@compiled("step_group", "layout", "features", "is_stochastic")
 def _update(
     step_group: Callable[..., Arrays],
     layout: StateLayout,
     features: _Features,
+    is_stochastic: bool,
     state: State,
     batch: dict[str, Bags],
     gradients: Arrays,
-    rate: ArrayLike,
-    seeds: Mapping[str, ArrayLike],
+    rate: Array,
+    seeds: Array | None,
 ) -> State:
     step = state["step"]
     stepped = {part: dict(state[part]) for part in state if part != "step"}
@@ -260,11 +251,18 @@ def _update(
             [gradients[name].astype(common) for name in readings],
             rate,
             step,
-            seeds.get(group.name),
+            _seeds_for(group, seeds) if is_stochastic else None,
         )
         for part, array in found.items():
             stepped[part][group.name] = array
     return stepped | {"step": jnp.minimum(step, arguments.MAX_COUNT - 1) + 1}
+
+
+def _seeds_for(group: Group, of_key: Array | None) -> Array:
+    """Without a key, the checksum keeps a group's bits apart from those of other sets."""
+    if of_key is not None:
+        return of_key
+    return jnp.asarray(np.array([0, group.checksum], np.uint32).view(INT32))
 
 
 def _readings(

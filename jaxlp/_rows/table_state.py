@@ -75,8 +75,10 @@ def from_arrays(
     layout: StateLayout, pack: Pack, arrays: Arrays, wish: NamedSharding | None
 ) -> State:
     """A state of these tables. Without a `wish`, each group is split like its largest table."""
+    if not layout.groups:
+        return _drawn(layout, jnp.zeros(0, INT32))
     known = [place for place in map(Place.of, arrays.values()) if place]
-    state: State = {"step": jnp.zeros((), INT32), "tables": {}}
+    state: State = {}
     for group in layout.groups:
         own = {name: arrays[name] for name, _ in group.tables}
         place = Place(wish) if wish else Place.of(own[group.largest])

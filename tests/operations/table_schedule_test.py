@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
+from tests.operations.meshes import make_mesh
 from tests.support import F32
 
 BATCH, GRADIENTS = {"t": np.int32([[0]])}, {"t": np.float32([[-1]])}
@@ -74,6 +75,15 @@ class ScheduleTest(support.TestCase):
         events.clear()
         self.assertEqual(float(first_move(table_set(kind(0.25)))), 0.25)
         self.assertNotIn("/jax/core/compile/backend_compile_duration", events)
+
+    def test_an_eager_step_on_a_mesh_makes_no_implicit_transfer(self):
+        tables = jaxlp.TableSet({"t": (1, 1)}, optimizer=jaxlp.optim.sgd(0.5))
+        whole = jax.NamedSharding(make_mesh("explicit"), jax.P())
+        state = tables.from_arrays({"t": np.zeros((1, 1), F32)}, whole)
+        inputs = jax.device_put((BATCH, GRADIENTS), whole)
+        with jax.transfer_guard("disallow"):
+            arrays = tables.to_arrays(tables.update(state, *inputs))
+        self.assert_same(arrays["t"], [[0.5]])
 
     def test_a_schedule_may_close_over_a_traced_rate(self):
         def move(rate):

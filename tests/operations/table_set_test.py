@@ -299,6 +299,10 @@ class ArgumentsTest(TableSetTestCase):
             TABLES.update(state | {"step": last}, {}, {}), state | {"step": last}
         )
 
+    def test_a_set_may_have_no_tables(self):
+        tables = jaxlp.TableSet({}, optimizer=jaxlp.optim.sgd(0.5))
+        self.assertEqual(tables.update(tables.from_arrays({}), {}, {}), {"step": 1, "tables": {}})
+
     def test_mistakes_are_named(self):
         def make(shapes=SHAPES, features=None, optimizer=TABLES.optimizer, **options):
             return jaxlp.TableSet(shapes, features, optimizer=optimizer, **options)
