@@ -129,16 +129,17 @@ def zeros_beside(source: Array, shape: Shape, dtype: np.dtype, place: Place) -> 
     if not place.is_open or 0 in (*source.shape, *shape):
         typed = explicit if mesh.explicit_axes else None
         return place.applied(jnp.zeros(shape, dtype, out_sharding=typed))
-    derive = functools.partial(_false_like, shape=shape, axis_sizes=_auto_sizes(mesh))
+    derive = functools.partial(_zeros_from, shape=shape, axis_sizes=_auto_sizes(mesh))
     if mesh.explicit_axes:
         derive = jax.sharding.auto_axes(derive, axes=mesh.explicit_axes, out_sharding=explicit)
     return derive(source).astype(dtype)
 
 
-def _false_like(source: Array, shape: Shape, axis_sizes: list[int]) -> Array:
+def _zeros_from(source: Array, shape: Shape, axis_sizes: list[int]) -> Array:
     """XLA passes a sharding only along a program's data, so this derives it all from `source`."""
     shares = _most_parts(len(source), axis_sizes)
-    never = source.reshape(shares, -1, source.shape[1])[:, 0] > jnp.inf
+    sample = source.reshape(shares, -1, source.shape[1])[:, 0]
+    never = sample > jnp.inf
 
     def split_like_rows(size: int) -> Array:
         parts = math.gcd(shares, _most_parts(size, axis_sizes))
@@ -149,8 +150,10 @@ def _false_like(source: Array, shape: Shape, axis_sizes: list[int]) -> Array:
     rows, width = shape
     each_axis_fits = all(rows % size == 0 for size in axis_sizes)
     if each_axis_fits or _most_parts(rows, axis_sizes) >= _most_parts(width, axis_sizes):
-        return split_like_rows(rows)[:, None] | never.any(0)[None]
-    return jnp.broadcast_to(split_like_rows(width) | never.any(0), shape)
+        nowhere = split_like_rows(rows)[:, None] | never.any(0)[None]
+    else:
+        nowhere = jnp.broadcast_to(split_like_rows(width) | never.any(0), shape)
+    return jnp.where(nowhere, sample.sum(), 0)  # So their tangent is split in the same way.
 
 
 def _most_parts(size: int, axis_sizes: list[int]) -> int:

@@ -1,5 +1,7 @@
 """Tables that are split over devices stay split, and give what one device gives."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -8,6 +10,7 @@ from jax.sharding import AxisType
 
 import jaxlp
 from jaxlp import optim
+from jaxlp._core.signature import Shard
 from tests import support, table_oracle
 from tests.operations.meshes import make_mesh
 from tests.rows.table_not_finite_test import BATCH, ROWS, NotFiniteTestCase
@@ -22,6 +25,12 @@ NARROW, WIDE = jax.eval_shape(TABLES.init, jax.random.key(0))["tables"]
 
 def called(function, traced):
     return jax.jit(function) if traced else function
+
+
+def split(state, kind, spec):
+    mesh = make_mesh(kind)
+    shardings = jax.tree.map(lambda x: jax.NamedSharding(mesh, P(*spec[: x.ndim])), state)
+    return jax.device_put(state, shardings)
 
 
 class ConversionTest(support.TestCase):
@@ -128,8 +137,18 @@ class ConversionTest(support.TestCase):
             return (tables.to_arrays(tables.from_arrays({"t": table}))["t"] ** 2).sum() / 2
 
         with jax.set_mesh(make_mesh(kind)):
-            split = jax.device_put(stack, P(None, XY))
-            self.assert_same(jax.jit(jax.vmap(jax.grad(half_the_squares)))(split), stack)
+            parts = jax.device_put(stack, P(None, XY))
+            self.assert_same(jax.jit(jax.vmap(jax.grad(half_the_squares)))(parts), stack)
+
+    @parameterized.parameters("auto", "explicit")
+    def test_a_tangent_is_split_too(self, kind):
+        tables = jaxlp.TableSet({"t": (12, 2)}, optimizer=optim.sgd(1), dtype=F32)
+        mesh, arrays = make_mesh(kind), {"t": self.normal((12, 2))}
+        state = {"tables": tables.from_arrays(arrays, jax.NamedSharding(mesh, P(XY)))["tables"]}
+        with jax.set_mesh(mesh):
+            _, tangent = jax.jit(lambda x: jax.jvp(tables.to_arrays, (x,), (x,)))(state)
+        self.assert_same(tangent["t"], arrays["t"])
+        self.assert_split(tangent["t"], mesh, P(XY))
 
     @parameterized.parameters(({"x", "y"}, P("x")), ({"x"}, P(XY)))
     def test_inside_shard_map(self, manual, spec):
@@ -146,10 +165,8 @@ class ConversionTest(support.TestCase):
 
 class StepTest(NotFiniteTestCase):
     def split_update(self, tables, state, gradient, kind, spec):
-        mesh = make_mesh(kind)
-        shardings = jax.tree.map(lambda x: jax.NamedSharding(mesh, P(*spec[: x.ndim])), state)
-        state = jax.device_put(state, shardings)
-        update = jax.jit(tables.update, out_shardings=shardings)
+        state = split(state, kind, spec)
+        update = jax.jit(tables.update, out_shardings=jax.tree.map(lambda x: x.sharding, state))
         compiled = update.lower(state, BATCH, {"t": gradient}).compile()
         self.assertIn("step_rows", support.kernels_in(compiled.as_text()))
         return compiled, state
@@ -169,13 +186,31 @@ class StepTest(NotFiniteTestCase):
         update, state = self.split_update(tables, state, gradients[0], kind, spec)
         self.check_steps(tables, update, state, exact, gradients)
 
+    def test_stand_ins_on_split_columns(self):
+        gradients = self.bad_gradients(8, F32)
+        gradients[0, 9] = 0  # A moment of 0 has to keep its sign.
+        options = {"learning_rate": 0.125, "weight_decay": 0.5, "row_wise": True}
+        tables, state, exact = self.problem(self.normal((ROWS, 8), mean=4), "adagrad", **options)
+        state = split(state, "explicit", P(None, XY))
+        with mock.patch.object(Shard, "has_kernel", return_value=False):
+            update = jax.jit(tables.update).lower(state, BATCH, {"t": gradients[0]}).compile()
+        self.assertEmpty(support.kernels_in(update.as_text()))
+        self.check_steps(tables, update, state, exact, gradients)
+
+    def test_an_empty_batch_on_split_columns(self):
+        table, gradient = self.normal((ROWS, 8), mean=4), np.zeros((0, 8), F32)
+        tables, state, _ = self.problem(table, "adagrad", learning_rate=0.125, row_wise=True)
+        state = split(state, "explicit", P(None, XY))
+        unmoved = tables.update(state, {"t": BATCH["t"][:0]}, {"t": gradient})
+        self.assert_same(tables.to_arrays(unmoved)["t"], table)
+
     @parameterized.parameters(("explicit", P(XY)), ("auto", P("x", "y")))
     def test_rounding_without_a_key_is_that_of_one_device(self, kind, spec):
         table, gradient = self.normal((ROWS, 8), BF16), self.normal((ROWS + 1, 8))
         tables, state, _ = self.problem(table, "sgd", rounding="stochastic", learning_rate=0.01)
-        update, split = self.split_update(tables, state, gradient, kind, spec)
+        update, parts = self.split_update(tables, state, gradient, kind, spec)
         expected = tables.update(state, BATCH, {"t": gradient})
-        jax.tree.map(self.assert_same, update(split, BATCH, {"t": gradient}), expected)
+        jax.tree.map(self.assert_same, update(parts, BATCH, {"t": gradient}), expected)
 
     @parameterized.parameters("auto", "explicit")
     def test_row_wise_step_on_split_columns_is_in_place(self, kind):
