@@ -3,8 +3,11 @@
 // A team of lanes takes each row. For its packs of N columns, the sink has:
 //   void Expect(row, column)          before they are summed, as a chance to prefetch,
 //   float Measure(sums)               which is added up over the row,
-//   float Begin(row, measure)         which one lane calls, once,
-//   void Write(row, column, sums, what Begin returned).
+//   Begun Begin(row, measure)         which every lane calls, and which only reads,
+//   bool Write(row, column, sums, begun, is_trial)
+//                                     whether all went well; a trial writes nothing,
+//   void Commit(row, begun)           which one lane calls, if the row is to be written.
+// Where the sink `IsAllOrNothing()`, a row is written only if the trials of all its packs go well.
 #pragma once
 
 #include "cc/rows/cuda_runs.h"
@@ -42,7 +45,7 @@ __device__ __forceinline__ Floats<N> SumOfRun(const Slices& slices, const Source
 }
 
 // There is a team for each entry, and those that begin a run have work. A lane keeps the sums of
-// its first pack. In a row of more than a warp's packs, it makes the others twice.
+// its first pack. In a row of more than a warp's packs, it makes the others again in each pass.
 template <typename Source, typename Sink>
 static __global__ void __launch_bounds__(kThreads, 3)
     WriteWholeRows(Slices slices, Source source, Sink sink, int lanes_log2) {
@@ -66,11 +69,22 @@ static __global__ void __launch_bounds__(kThreads, 3)
     Carry(measure, recent);
   }
   measure = team.Sum(measure);
-  const float begun = team.Sum(works && team.lane == 0 ? sink.Begin(row, measure) : 0.0f);
+  const auto begun = works ? sink.Begin(row, measure) : typename Sink::Begun{};
+
+  if (sink.IsAllOrNothing()) {
+    bool goes_well = true;
+#pragma unroll 1
+    for (uint32_t column = first; column < width; column += team.lanes * N) {
+      const Floats<N> sums = column == first ? kept : SumOfRun(slices, source, entry, row, column);
+      goes_well &= sink.Write(row, column, sums, begun, /*is_trial=*/true);
+    }
+    if (team.Sum(goes_well ? 0.0f : 1.0f) > 0) return;
+  }
+  if (works && team.lane == 0) sink.Commit(row, begun);
 #pragma unroll 1
   for (uint32_t column = first; column < width; column += team.lanes * N) {
     if (column != first) kept = SumOfRun(slices, source, entry, row, column);
-    sink.Write(row, column, kept, begun);
+    sink.Write(row, column, kept, begun, /*is_trial=*/false);
   }
 }
 

@@ -299,6 +299,10 @@ class ArgumentsTest(TableSetTestCase):
             TABLES.update(state | {"step": last}, {}, {}), state | {"step": last}
         )
 
+    def test_a_set_may_have_no_tables(self):
+        tables = jaxlp.TableSet({}, optimizer=jaxlp.optim.sgd(0.5))
+        self.assertEqual(tables.update(tables.from_arrays({}), {}, {}), {"step": 1, "tables": {}})
+
     def test_mistakes_are_named(self):
         def make(shapes=SHAPES, features=None, optimizer=TABLES.optimizer, **options):
             return jaxlp.TableSet(shapes, features, optimizer=optimizer, **options)
@@ -317,6 +321,7 @@ class ArgumentsTest(TableSetTestCase):
             ("^the mode of", lambda: make(features={"f": ("user", "max")})),
             ("^optimizer ", lambda: make(optimizer=optax.sgd(1))),
             ("^dtype ", lambda: make(dtype=int)),
+            ("^rounding ", lambda: make(rounding="up")),
             ("^learning_rate ", lambda: optim.sgd(-1)),
             ("^weight_decay ", lambda: optim.sgd(1, weight_decay=np.nan)),
             ("^eps ", lambda: optim.adagrad(1, eps=-1)),
@@ -332,6 +337,7 @@ class ArgumentsTest(TableSetTestCase):
             ("^key ", lambda: TABLES.update(state, batch, ones, key=0)),
             ("^out_sharding ", lambda: TABLES.init(key, P("x"))),
             ("^out_sharding ", lambda: TABLES.init(key, "x")),
+            ("^out_sharding ", lambda: TABLES.to_arrays(state, "x")),
             ("^arrays must have the keys", lambda: TABLES.from_arrays(ones)),
             ("^batch must have keys among", lambda: TABLES.lookup(state, {"item": [[0]]})),
             (r"^batch\['user'\]: ids", lambda: TABLES.lookup(state, {"user": [[0.5]]})),
