@@ -35,6 +35,8 @@ JAXLP_INLINE constexpr T Max(T a, T b) {
 JAXLP_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 JAXLP_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
+JAXLP_INLINE uintptr_t AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data); }
+
 // The number of bits that `value` needs.
 JAXLP_INLINE constexpr int BitWidth(int64_t value) {
   int bits = 0;

@@ -1,6 +1,7 @@
 // The CUDA kernels' entry points. They only queue work: no allocation, no synchronisation.
 #pragma once
 
+#include "cc/base/move.h"
 #include "cc/cuda/launch.h"
 #include "cc/loss/args.h"
 #include "cc/loss/divergence_args.h"
@@ -10,6 +11,7 @@
 
 namespace jaxlp::cuda {
 
+void Run(Queue& queue, const Move& move);
 void Run(Queue& queue, const loss::SumsArgs& args);
 void Run(Queue& queue, const loss::TangentArgs& args);
 void Run(Queue& queue, const loss::GradientArgs& args);

@@ -37,6 +37,12 @@ class Queue {
     if (error_ == cudaSuccess && bytes > 0) error_ = cudaMemsetAsync(data, 0, bytes, stream_);
   }
 
+  // The two ranges must be apart.
+  void Copy(const void* from, void* to, int64_t bytes) {
+    if (error_ == cudaSuccess)
+      error_ = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_);
+  }
+
   // The dynamic shared memory that a core's blocks can have between them.
   int SharedBytesPerCore() {
     constexpr int kStaticAndSystemBytes = 16 << 10;

@@ -86,6 +86,29 @@ struct Pack {
     }
   }
 
+  // These two need only the alignment of an element.
+  __device__ static Pack LoadAnywhere(const T* from) {
+    if (IsAligned(from)) return LoadWritable(from);
+    Pack pack = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t element = Pack<T, 1>::LoadWritable(from + i).words[0];
+      pack.words[i / kPerWord] |= element << i % kPerWord * 16;
+    }
+    return pack;
+  }
+
+  __device__ void StoreAnywhere(T* to) const {
+    if (IsAligned(to)) return Store(to);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      Pack<T, 1>{{words[i / kPerWord] >> i % kPerWord * 16}}.Store(to + i);
+  }
+
+  __device__ static bool IsAligned(const T* data) {
+    return N == 1 || AddressOf(data) % Min<int>(N * sizeof(T), kPackBytes) == 0;
+  }
+
   __device__ Floats<N> Widen() const {
     Floats<N> values;
 #pragma unroll

@@ -22,17 +22,23 @@ struct Team {
 template <int N>
 using Count = std::integral_constant<int, N>;
 
-// Visits elements [begin, end) of a row of T that starts `offset` elements into an aligned buffer.
+// How many elements precede `data`, as far as its alignment is concerned.
+JAXLP_INLINE uint32_t PhaseOf(const void* data, uint32_t element_bytes) {
+  const uint32_t address = AddressOf(data);
+  return element_bytes == 2 ? address / 2 : address / 4;
+}
+
+// Visits elements [begin, end) of a row of T whose first element has this `PhaseOf`.
 // `use(load(Count<N>, i), i)` covers N elements from i on: a pack in the aligned body,
 // and one element before and after it. kInFlight loads start before the first use.
 template <typename T, int kInFlight, typename Load, typename Use>
-__device__ __forceinline__ void Walk(Team team, int64_t offset, uint32_t begin, uint32_t end,
+__device__ __forceinline__ void Walk(Team team, uint32_t phase, uint32_t begin, uint32_t end,
                                      Load load, Use use) {
   constexpr int N = kPackSize<T>;
   // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
   const uint32_t alignment = team.size >= 64 ? 8 * N : N;
   const uint32_t length = end - begin;
-  const uint32_t head = Min(static_cast<uint32_t>(-(offset + begin)) & (alignment - 1), length);
+  const uint32_t head = Min(-(phase + begin) & (alignment - 1), length);
   const uint32_t body = (length - head) / N * N;
   const uint32_t body_end = begin + head + body;
   const uint32_t stride = team.size * N;

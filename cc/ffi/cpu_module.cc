@@ -17,12 +17,21 @@ class XlaPool final : public cpu::Pool {
   xla::ThreadPool& pool_;
 };
 
-struct CpuBackend {
+struct AnyCpuBackend {
   using Context = xla::ThreadPool;
+  static constexpr bool kFusesSlices = false;
+
+  static void Make(const std::vector<Move>& moves) {
+    for (const Move& move : moves) memmove(move.to, move.from, move.bytes);
+  }
+};
+
+struct CpuBackend : AnyCpuBackend {
   static inline cpu::Isa isa = cpu::Isa::kBaseline;  // Set once, on import.
 
   template <typename Args>
-  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
+  static xla::Error Run(xla::ThreadPool threads, const std::vector<Move>& moves, const Args& args) {
+    Make(moves);
     XlaPool pool(threads);
     cpu::Run(isa, pool, args);
     return xla::Error::Success();
@@ -31,11 +40,10 @@ struct CpuBackend {
 
 // For kernels that the baseline lacks.
 template <cpu::Isa kIsa>
-struct IsaBackend {
-  using Context = xla::ThreadPool;
-
+struct IsaBackend : AnyCpuBackend {
   template <typename Args>
-  static xla::Error Run(xla::ThreadPool threads, const Args& args) {
+  static xla::Error Run(xla::ThreadPool threads, const std::vector<Move>& moves, const Args& args) {
+    Make(moves);
     XlaPool pool(threads);
     cpu::Run<kIsa>(pool, args);
     return xla::Error::Success();

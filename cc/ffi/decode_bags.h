@@ -114,7 +114,7 @@ inline rows::MaxArgs DecodeMax(Operands& call, const xla::Dictionary& attributes
   Require(pool.features.size() == 1 && !pool.features[0].weights, "a maximum",
           "have one feature, without weights");
   const int64_t size = int64_t{pool.to.rows} * pool.to.width;
-  return {pool, call.Output("picks").Vector<int32_t>(size, cuda::kPackBytes)};
+  return {pool, call.Output("picks").Vector<int32_t>(size)};
 }
 
 inline rows::LocateArgs DecodeLocate(Operands& call, const xla::Dictionary&) {

@@ -74,7 +74,9 @@ inline loss::DivergenceGradientArgs DecodeDivergenceGradient(Operands& call,
   const loss::Pair pair = DecodePair(call, attributes);
   const float* pull = call.Input("pull").Vector<float>(pair.student.rows.count);
   const float* other_pull = call.Input("other_pull").Vector<float>(pair.student.rows.count);
-  const auto args = DecodePairGradient(pair, pull, other_pull, call, attributes);
+  auto args = DecodePairGradient(pair, pull, other_pull, call, attributes);
+  AllowGradientOver("logits", args.pair.student.rows.logits, call);
+  AllowGradientOver("other", args.pair.teacher.rows.logits, call);
   DecodeRowScratch(call);
   return args;
 }

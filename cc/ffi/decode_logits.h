@@ -68,6 +68,11 @@ inline loss::Gradient DecodeGradientOf(const loss::Rows& rows, Operands& call) {
   return {dtype, gradient.Matrix(dtype, rows.count, rows.width)};
 }
 
+// XLA may write a gradient over an operand of its shape. Only the CUDA kernels are ready for that.
+inline void AllowGradientOver(const char* operand, const void*& data, Operands& call) {
+  if (call.FusesSlices()) call.overlaps().Overwrite(operand, data, "gradient");
+}
+
 inline loss::RowScratch DecodeRowScratch(const Operand& scratch, int64_t bytes) {
   return {scratch.Vector<float>(bytes / sizeof(float)), bytes};
 }

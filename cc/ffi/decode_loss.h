@@ -115,6 +115,8 @@ inline loss::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& 
   } else {
     args.gradient = DecodeGradientOf(rows, call);
   }
+  AllowGradientOver("logits", args.softmax.rows.logits, call);
+  AllowGradientOver("targets", args.softmax.targets, call);
   DecodeRowScratch(call);
   return args;
 }
@@ -129,6 +131,7 @@ loss::WithGradientArgs DecodeWithGradient(Operands& call, const xla::Dictionary&
   args.factors = {factor("per_nll"), factor("per_lse"), factor("per_lse_squared"),
                   factor("per_logit")};
   args.gradient = DecodeGradientOf(rows, call);
+  call.overlaps().Overwrite("logits", args.primal.softmax.rows.logits, "gradient");
   args.primal.scratch = DecodeRowScratch(call);
   return args;
 }
@@ -140,6 +143,8 @@ inline loss::CurvatureArgs DecodeCurvature(Operands& call, const xla::Dictionary
   args.primal.cotangents = DecodeLabelCotangents(call, rows.count);
   args.cotangent_tangents = DecodeLabelCotangents(call, rows.count);
   args.primal.gradient = DecodeGradientOf(rows, call);
+  AllowGradientOver("logits", args.primal.softmax.rows.logits, call);
+  AllowGradientOver("tangent", args.tangent, call);
   DecodeRowScratch(call);
   return args;
 }

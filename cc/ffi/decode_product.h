@@ -60,7 +60,7 @@ inline loss::ProductArgs DecodeProduct(Operands& call, const xla::Dictionary& at
   const float* addend = call.Input("addend").Optional<float>(out.Size());
   args.add = addend != nullptr;
   Require(!args.add || args.out_dtype == DType::kF32, "out", "be f32 if there is an addend");
-  Require(!args.add || addend == args.out, "addend", "be aliased to the result");
+  if (args.add) call.overlaps().Update("addend", "out");
   args.kept = call.Input("kept").Optional<uint8_t>(args.tokens);
   args.class_limit = call.Input("class_limit").Optional<int32_t>(1);
   args.scale = call.Input("scale").Optional<float>(1);

@@ -44,6 +44,7 @@ inline loss::GradientArgs DecodeGradient(Operands& call, const xla::Dictionary& 
   loss::GradientArgs args = {{rows}, call.Input("max").Vector<float>(rows.count)};
   args.cotangents = DecodeLabelCotangents(call, rows.count);
   args.gradient = DecodeGradientOf(rows, call);
+  AllowGradientOver("logits", args.softmax.rows.logits, call);
   return args;
 }
 

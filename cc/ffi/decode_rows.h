@@ -30,11 +30,11 @@ inline rows::Entry* DecodeEntries(Operands& call, int64_t count) {
 inline rows::SortSpace DecodeSortSpace(Operands& call, int32_t slots) {
   constexpr int64_t kCounters = rows::kMaxSortTiles * rows::kDigits;
   return {DecodeEntries(call, int64_t{2} * slots),
-          call.Output("digit_counts").Vector<int32_t>(kCounters, sizeof(int64_t))};
+          call.Output("digit_counts").Vector<int32_t>(kCounters)};
 }
 
 inline rows::Scale* DecodeScales(const Operand& scales, int64_t count) {
-  return reinterpret_cast<rows::Scale*>(scales.Vector<float>(2 * count, sizeof(rows::Scale)));
+  return reinterpret_cast<rows::Scale*>(scales.Vector<float>(2 * count));
 }
 
 inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
@@ -99,8 +99,8 @@ inline rows::AddArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes
   const rows::Slots slots = DecodeSlots(call, attributes);
   const rows::Side& to = slots.to;
   const Operand table = call.Input("table"), seeds = call.Input("seeds");
-  Require(table.Matrix(to.dtype, to.rows, to.width) == to.data || table.Size() == 0, "table",
-          "be aliased to the result");
+  table.Matrix(to.dtype, to.rows, to.width);  // Checks its type and shape.
+  call.overlaps().Update("table", "to");
   if (slots.count == 0) return {slots, nullptr};
   return {slots, seeds.Optional<int32_t>(int64_t{2} * (slots.count / to.slots_per_matrix))};
 }
@@ -110,8 +110,7 @@ inline rows::SpreadArgs DecodeSpread(Operands& call, const xla::Dictionary& attr
   Require(slots.from.dtype == DType::kF32 && !slots.ascending, "from", "be f32, and in no order");
   const int64_t size = int64_t{slots.from.rows} * slots.from.width;
   // Each list of slots reads its own matrix of `from`.
-  return {slots, call.Input("picks").Vector<int32_t>(size, cuda::kPackBytes),
-          slots.from.slots_per_matrix};
+  return {slots, call.Input("picks").Vector<int32_t>(size), slots.from.slots_per_matrix};
 }
 
 inline rows::ShrinkArgs DecodeShrink(Operands& call, const xla::Dictionary& attributes) {

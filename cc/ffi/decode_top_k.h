@@ -16,9 +16,8 @@ inline loss::TopKArgs DecodeTopK(Operands& call, const xla::Dictionary& attribut
   args.k = top.FromEnd(0);
   args.top = top.Vector<float>(int64_t{rows.count} * args.k);
   args.classes = call.Output("classes").Vector<int32_t>(int64_t{rows.count} * args.k);
-  void* scratch = call.Output("scratch").Vector<float>(loss::kTopKScratchBytes / sizeof(float),
-                                                       alignof(loss::Candidate));
-  args.scratch = static_cast<loss::Candidate*>(scratch);
+  void* scratch = call.Output("scratch").Vector<float>(loss::kTopKScratchBytes / sizeof(float));
+  args.scratch = static_cast<InWords<loss::Candidate>*>(scratch);
   return args;
 }
 

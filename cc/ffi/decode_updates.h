@@ -6,11 +6,6 @@
 
 namespace jaxlp::ffi {
 
-inline void RequireInPlace(const char* name, const void* operand, const void* result,
-                           int64_t size) {
-  Require(operand == result || size == 0, name, "be aliased to its result");
-}
-
 // A row is all the axes that the values have beyond those of the ids.
 inline rows::SetArgs DecodeSet(Operands& call, const xla::Dictionary&) {
   const Operand values = call.Input("values");
@@ -32,7 +27,7 @@ inline rows::SetArgs DecodeSet(Operands& call, const xla::Dictionary&) {
   to.slots_per_matrix = ids.FromEnd(0);
   to.width = table.Trailing(row_axes);
   to.data = result.Floats(to.dtype, table.Size());
-  RequireInPlace("table", table.Floats(to.dtype, table.Size()), to.data, table.Size());
+  call.overlaps().Update("table", "table");
   return {slots, to, values.Floats(to.dtype, int64_t{slots} * to.width)};
 }
 
@@ -43,8 +38,9 @@ inline rows::Moment DecodeMoment(Operands& call, const xla::Dictionary& attribut
   Require(numbers.size() == 2, name, "be a decay and a gain");
   const Operand result = call.Output(name);
   if (moment.Size() == 0 && result.Size() == 0) return {};
-  float* const data = result.Vector<float>(size, cuda::kPackBytes);
-  RequireInPlace(name, moment.Vector<float>(size), data, size);
+  float* const data = result.Vector<float>(size);
+  moment.Vector<float>(size);  // Checks its type and size.
+  call.overlaps().Update(name, name);
   return {data, numbers[0], numbers[1]};
 }
 
@@ -55,7 +51,7 @@ inline rows::TrainedRows DecodeTrainedRows(Operands& call, const xla::Dictionary
   trained.rows = table.Leading(1);
   trained.width = table.FromEnd(0);
   trained.table = call.Output("table").Matrix(trained.dtype, trained.rows, trained.width);
-  RequireInPlace("table", table.Floats(trained.dtype, table.Size()), trained.table, table.Size());
+  call.overlaps().Update("table", "table");
 
   const Operand first = call.Input("first_moments");
   const Operand second = call.Input("second_moments");
@@ -117,8 +113,8 @@ inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attribut
   Require(static_cast<size_t>(pool.partials.max_slices) >= pool.features.size(), "partials",
           "hold a slice for each feature");
   args.pages.width = args.trained.width;
-  args.pages.pages = reinterpret_cast<const void**>(
-      call.Output("pages").Vector<int32_t>(int64_t{2} * pages, sizeof(void*)));
+  args.pages.pages = reinterpret_cast<InWords<const void*>*>(
+      call.Output("pages").Vector<int32_t>(int64_t{2} * pages));
   return args;
 }
 

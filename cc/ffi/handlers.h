@@ -1,7 +1,7 @@
 // The XLA handlers, written once for every back end.
 //
-// A `Backend` has the FFI `Context` that it runs on, and a function
-// `xla::Error Run(context, args)` for each kernel's arguments.
+// A `Backend` has the FFI `Context` that it runs on, the flag `kFusesSlices` for `Operands`, and a
+// function `xla::Error Run(context, moves, args)` for each kernel's arguments.
 #pragma once
 
 #include <array>
@@ -23,10 +23,10 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
                       xla::Dictionary attributes) -> xla::Error {
     // An exception that reached XLA would end the process.
     try {
-      Operands call(inputs, outputs);
+      Operands call(inputs, outputs, Backend::kFusesSlices);
       const auto args = kDecode(call, attributes);
       call.RequireAllTaken();
-      return Backend::Run(context, args);
+      return Backend::Run(context, call.overlaps().Moves(), args);
     } catch (const std::invalid_argument& error) {
       return xla::Error::InvalidArgument(std::string("jaxlp: ") + error.what());
     } catch (const std::exception& error) {

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cc/base/dtype.h"
+#include "cc/ffi/overlaps.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlp::ffi {
@@ -60,16 +61,17 @@ class Operand {
   void* Matrix(DType dtype, int32_t rows, int32_t width) const {
     Require(FloatType() == dtype, name_, "have the type of its primal");
     Require(Leading(1) == rows && FromEnd(0) == width, name_, "match the other operands in shape");
-    return Aligned(16);
+    return Aligned(SizeOf(dtype));
   }
 
   // `size` floats of type `dtype`, in any shape.
   void* Floats(DType dtype, int64_t size) const {
     Require(FloatType() == dtype, name_, "match the other operands in type");
     Require(Size() == size, name_, "match the other operands in size");
-    return Aligned(16);
+    return Aligned(SizeOf(dtype));
   }
 
+  // On a GPU, XLA promises no more than the default alignment.
   template <typename T>
   T* Vector(int64_t size, size_t alignment = sizeof(T)) const {
     constexpr bool kFloat = std::is_same_v<T, float>, kInt = std::is_same_v<T, int32_t>;
@@ -94,7 +96,7 @@ class Operand {
 
   void* Aligned(uintptr_t bytes) const {
     void* data = buffer_.untyped_data();
-    Require(Size() == 0 || reinterpret_cast<uintptr_t>(data) % bytes == 0, name_, "be aligned");
+    Require(Size() == 0 || AddressOf(data) % bytes == 0, name_, "be aligned");
     return data;
   }
 
@@ -105,19 +107,28 @@ class Operand {
 // A call's operands and results, handed out in order.
 class Operands {
  public:
-  Operands(xla::RemainingArgs args, xla::RemainingRets results) : args_(args), results_(results) {}
+  Operands(xla::RemainingArgs args, xla::RemainingRets results, bool fuses_slices)
+      : args_(args), results_(results), fuses_slices_(fuses_slices) {}
 
   Operand Input(const char* name) {
     const auto buffer = args_.get<xla::AnyBuffer>(inputs_taken_++);
     Require(buffer.has_value(), name, "be among the operands");
+    overlaps_.AddOperand(Describe(name, *buffer));
     return {name, *buffer};
   }
 
   Operand Output(const char* name) {
     auto buffer = results_.get<xla::AnyBuffer>(outputs_taken_++);
     Require(buffer.has_value(), name, "be among the results");
+    overlaps_.AddResult(Describe(name, **buffer));
     return {name, **buffer};
   }
+
+  // For buffers that have been handed out.
+  Overlaps& overlaps() { return overlaps_; }
+
+  // Whether XLA may lay a result over an operand that the call does not declare as its alias.
+  bool FusesSlices() const { return fuses_slices_; }
 
   void RequireAllTaken() const {
     Require(inputs_taken_ == args_.size() && outputs_taken_ == results_.size(), "the call",
@@ -125,8 +136,15 @@ class Operands {
   }
 
  private:
+  static Overlaps::Buffer Describe(const char* name, xla::AnyBuffer buffer) {
+    return {name, buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()),
+            static_cast<int64_t>(buffer.size_bytes())};
+  }
+
   xla::RemainingArgs args_;
   xla::RemainingRets results_;
+  bool fuses_slices_;
+  Overlaps overlaps_;
   size_t inputs_taken_ = 0, outputs_taken_ = 0;
 };
 

@@ -172,6 +172,11 @@ void Run(Queue& queue, const TangentArgs& args) {
 
 void Run(Queue& queue, const GradientArgs& args) {
   const Rows& rows = args.softmax.rows;
+  const bool pulls_picks = args.cotangents.picked && !args.of_targets;
+  const void* gradient = args.gradient.data;
+  // `GradientOfPicks` would read what the first launch has overwritten.
+  if (pulls_picks && (gradient == rows.logits || gradient == args.softmax.targets))
+    return RunMixedWithPicks(queue, args);
   if (args.softmax.targets) {
     RunMixed(queue, args);
   } else {
@@ -180,7 +185,7 @@ void Run(Queue& queue, const GradientArgs& args) {
       Launch(queue, GradientRows<decltype(type)>, plan, args, Shaper<M>(rows));
     });
   }
-  if (!args.cotangents.picked || args.of_targets) return;
+  if (!pulls_picks) return;
   const int64_t picks = int64_t{rows.count} * args.softmax.picks_per_row;
   queue.Launch(GradientOfPicks, CeilDiv(picks, kThreads), kThreads, args);
 }

@@ -29,6 +29,7 @@ inline Extent ColumnExtent(const Rows& rows, int64_t columns) {
 class Fetched {
  public:
   // `offset` is that of the row. Absent columns, and all those of a null array, hold 0.
+  // These are ordinary loads, since a gradient may take the array's place.
   __device__ __forceinline__ Fetched(DType dtype, const void* data, int64_t offset, Columns columns)
       : dtype_(dtype) {
     if (!data) return;
@@ -36,7 +37,7 @@ class Fetched {
       const auto* first = row + offset + columns.first;
 #pragma unroll
       for (int i = 0; i < kColumnsAtOnce; ++i) {
-        if (columns.Has(i)) bits_[i] = __ldg(first + columns.Distance(i));
+        if (columns.Has(i)) bits_[i] = __ldca(first + columns.Distance(i));
       }
     };
     SizeOf(dtype) == 2 ? fetch(static_cast<const uint16_t*>(data))
@@ -67,6 +68,7 @@ class Fetched {
 };
 
 // A thread's part of a row of a gradient: `of(columns)` for a kept row's classes, and otherwise 0.
+// No other thread reads these columns, so the gradient may lie over an array that `of` reads.
 template <typename Function>
 __device__ __forceinline__ void WriteColumns(const Rows& rows, const Seat& seat, Gradient gradient,
                                              Function of) {

@@ -70,9 +70,36 @@ __global__ void __launch_bounds__(kThreads, kTangent ? 2 : 3)
   if (has_total && seat.team.rank == 0) total.Write(ResultsOf<kTangent>(args), seat.row);
 }
 
-// Writes `of(shape, column, is_pivot)` for each class. With kTangent, the columns have `tangent` in
-// place of targets.
-template <bool kTangent, typename Function>
+// Gives the picked classes among a thread's columns their whole gradient.
+__device__ __forceinline__ void PullPicks(const GradientArgs& args, uint32_t row, Columns columns,
+                                          ColumnValues& values) {
+  const int32_t count = args.softmax.picks_per_row;
+  const int32_t* picks = args.softmax.picks + int64_t{row} * count;
+  int32_t pick = 0;  // Becomes the first that is not before these columns.
+#pragma unroll 1
+  for (int32_t end = count; pick < end;) {
+    const int32_t middle = pick + (end - pick) / 2;
+    if (picks[middle] < static_cast<int32_t>(columns.first)) {
+      pick = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  const int64_t last = columns.first + columns.Distance(N - 1);
+#pragma unroll 1
+  for (; pick < count && picks[pick] <= last; ++pick) {
+    if (!columns.Contains(picks[pick])) continue;
+    PullPicked<M>(args, row, pick, [&](uint32_t column, float value) {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        values[i] = column == columns.first + columns.Distance(i) ? value : values[i];
+    });
+  }
+}
+
+// Writes `of(shape, column, is_pivot)` for each class, or with kPicks each that is not picked. With
+// kTangent, the columns have `tangent` in place of targets.
+template <bool kTangent, bool kPicks = false, typename Function>
 __device__ __forceinline__ void MapClasses(const GradientArgs& args, const void* tangent,
                                            const Shaper<M>& shaper, const Seat& seat, Function of) {
   const Softmax& softmax = args.softmax;
@@ -97,20 +124,22 @@ __device__ __forceinline__ void MapClasses(const GradientArgs& args, const void*
       }
     };
     rows.IsShaped() ? map(shaper) : map(Unshaped<M>(rows));
+    if constexpr (kPicks) PullPicks(args, seat.row, columns, values);
     return values;
   });
 }
 
-template <bool kOfTargets>
-__global__ void __launch_bounds__(kThreads, 4)
+template <bool kOfTargets, bool kPicks = false>
+__global__ void __launch_bounds__(kThreads, kPicks ? 2 : 4)
     MixedGradient(GradientArgs args, Shaper<M> shaper, RowPlan plan) {
   const Seat seat(plan);
   if (!seat.Exists(args.softmax.rows)) return;
   const auto cotangents = ReadCotangents<kAllSums>(args, args.cotangents, seat.row);
-  MapClasses<false>(args, nullptr, shaper, seat, [&](auto shape, auto column, bool is_pivot) {
-    return kOfTargets ? cotangents.OfTarget(kAllSums, shape, column, is_pivot)
-                      : cotangents.OfSpecialLogit(kAllSums, shape, column, is_pivot);
-  });
+  MapClasses<false, kPicks>(
+      args, nullptr, shaper, seat, [&](auto shape, auto column, bool is_pivot) {
+        return kOfTargets ? cotangents.OfTarget(kAllSums, shape, column, is_pivot)
+                          : cotangents.OfSpecialLogit(kAllSums, shape, column, is_pivot);
+      });
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
@@ -147,6 +176,12 @@ void RunMixed(Queue& queue, const GradientArgs& args) {
   const RowPlan plan = PlanGradient(ChosenTuning(), ColumnExtent(rows, rows.width));
   Launch(queue, args.of_targets ? MixedGradient<true> : MixedGradient<false>, plan, args,
          Shaper<M>(rows));
+}
+
+void RunMixedWithPicks(Queue& queue, const GradientArgs& args) {
+  const Rows& rows = args.softmax.rows;
+  const RowPlan plan = PlanGradient(ChosenTuning(), ColumnExtent(rows, rows.width));
+  Launch(queue, MixedGradient</*kOfTargets=*/false, /*kPicks=*/true>, plan, args, Shaper<M>(rows));
 }
 
 void Run(Queue& queue, const CurvatureArgs& args) {

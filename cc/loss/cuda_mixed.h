@@ -10,5 +10,7 @@ void RunMixed(Queue& queue, const loss::SumsArgs& args);
 void RunMixed(Queue& queue, const loss::TangentArgs& args);
 // Leaves out the cotangents of the picks.
 void RunMixed(Queue& queue, const loss::GradientArgs& args);
+// The logits' gradient with those cotangents, from one pass that may overwrite what it reads.
+void RunMixedWithPicks(Queue& queue, const loss::GradientArgs& args);
 
 }  // namespace jaxlp::cuda

@@ -14,16 +14,18 @@ constexpr bool kComparesPairs = false;
 constexpr bool kComparesPairs = true;
 #endif
 
-// A row's classes, cut into a body of aligned packs and single columns around it.
+// A row's classes, cut into a body of packs and single columns around it. The packs are aligned
+// in the logits. A tangent or a gradient may be out of step with them.
 template <typename T>
 class Cut {
  public:
   static constexpr int N = kPackSize<T>;
 
-  __device__ Cut(const Rows& rows, const Seat& seat) : seat_(seat), end_(rows.Classes()) {
+  __device__ Cut(const Rows& rows, const T* logits, const Seat& seat)
+      : seat_(seat), end_(rows.Classes()) {
     // Large teams start on a cache line, so that no warp's access straddles one more than it needs.
     const uint32_t alignment = seat.team.size >= 64 ? 8 * N : N;
-    body_begin_ = Min(static_cast<uint32_t>(-rows.Offset(seat.row)) & (alignment - 1), end_);
+    body_begin_ = Min(-PhaseOf(logits, sizeof(T)) & (alignment - 1), end_);
     body_end_ = body_begin_ + (end_ - body_begin_) / N * N;
   }
 
@@ -120,6 +122,11 @@ __device__ Floats<N> LoadRun(const T* row, Places<1, N> run) {
   return Pack<T, N>::LoadWritable(row + run.first).Widen();
 }
 
+template <typename T, int N>
+__device__ Floats<N> LoadRunAnywhere(const T* row, Places<1, N> run) {
+  return Pack<T, N>::LoadAnywhere(row + run.first).Widen();
+}
+
 template <typename T>
 __device__ const T* RowOf(const void* data, const Rows& rows, const Seat& seat) {
   return static_cast<const T*>(data) + rows.Offset(seat.row);
@@ -162,12 +169,26 @@ class HeldRounds {
   uint4* next_;
 };
 
-// Rounds and stores a run of the gradient of logits of type T.
-template <typename T, int N>
+// Whether the packs of an array like the logits are aligned where those of the logits are.
+template <typename T>
+__device__ bool IsInStep(const Rows& rows, const void* data, int element_bytes = sizeof(T)) {
+  return (PhaseOf(data, element_bytes) - PhaseOf(rows.logits, sizeof(T))) % kPackSize<T> == 0;
+}
+
+// Of an element. Only the gradient of f32 logits may have another size than theirs.
+template <typename T>
+__device__ int GradientBytes(Gradient gradient) {
+  return sizeof(T) == 2 ? 2 : SizeOf(gradient.dtype);
+}
+
+// Rounds and stores a run of the gradient of logits of type T. It is aligned unless kAnywhere.
+template <typename T, bool kAnywhere = false, int N>
 __device__ __forceinline__ void Store(Gradient gradient, int64_t index, const Floats<N>& values) {
   const auto store = [&](auto type) {
     using Out = decltype(type);
-    Pack<Out, N>::Round(values).Store(static_cast<Out*>(gradient.data) + index);
+    const auto pack = Pack<Out, N>::Round(values);
+    Out* to = static_cast<Out*>(gradient.data) + index;
+    kAnywhere ? pack.StoreAnywhere(to) : pack.Store(to);
   };
   if constexpr (sizeof(T) == 4) {
     if (gradient.dtype == DType::kBF16) return store(BF16{});

@@ -1,7 +1,8 @@
 // A thread's part in the passes over a row in packs: for its sums, and for its gradient.
 //
 // A thread loads a round of packs at once. What is unusual, such as a logit beyond the cap, loads
-// them again from L1 one by one, which leaves it their registers.
+// them again from L1 one by one, which leaves it their registers. A tangent or a gradient that is
+// out of step with the logits is unusual too.
 #pragma once
 
 #include "cc/loss/cuda_batch.h"
@@ -51,7 +52,7 @@ __device__ __forceinline__ Total<kBase, false> Scan(const Rows& rows, const Shap
                                                     const Seat& seat, HeldRounds<T> held) {
   const T* logits = RowOf<T>(rows.logits, rows, seat);
   const RowOptions row(rows, seat.row);
-  const Cut<T> cut(rows, seat);
+  const Cut<T> cut(rows, logits, seat);
   Total<kBase, false> total = {rows.RowScale(seat.row)};
   cut.ForEachEdge([&](Places<1, 1> place) {
     total.Add(row, place, Batch<1>::Of(shaper, LoadRun(logits, place)));
@@ -84,18 +85,20 @@ __device__ __forceinline__ Total<kPlainSums, true> Scan(const TangentArgs& args,
   const T* logits = RowOf<T>(rows.logits, rows, seat);
   const T* tangent = RowOf<T>(args.tangent, rows, seat);
   const RowOptions row(rows, seat.row);
-  const Cut<T> cut(rows, seat);
+  const Cut<T> cut(rows, logits, seat);
   Total<kPlainSums, true> total = {rows.RowScale(seat.row)};
   const auto add = [&](const auto& shape, auto run, const auto& x, const auto& dx) {
     total.Add(row, run, Batch<decltype(run)::kSize>::Of(shape, x, dx));
   };
   const auto load_and_add = [&](auto run) {
-    add(shaper, run, LoadRun(logits, run), LoadRun(tangent, run));
+    add(shaper, run, LoadRun(logits, run), LoadRunAnywhere(tangent, run));
   };
   cut.ForEachEdge(load_and_add);
   const auto body = cut.template Body<kTangentPacks>();
+  const bool is_in_step = IsInStep<T>(rows, args.tangent);
   AddRounds(total, body.Count(), [&](int round) {
     const auto places = body[round];
+    if (!is_in_step) return places.ForEachPart(load_and_add);
     auto x = Loaded<T, kTangentPacks>::From(logits, places);
     auto dx = Loaded<T, kTangentPacks>::From(tangent, places);
     if (!rows.IsShaped()) {
@@ -168,22 +171,25 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
   const auto write = [&](const auto& shape, auto run, const auto& x) {
     Store<T>(gradient, offset + run.first, Pull(cotangents, shape, row, run, x));
   };
-  const Cut<T> cut(rows, seat);
+  const Cut<T> cut(rows, logits, seat);
   cut.ForEachEdge([&](Places<1, 1> place) { write(shaper, place, LoadRun(logits, place)); });
   const auto body = cut.template Body<kLoadsInFlight>();
+  const bool is_in_step = IsInStep<T>(rows, gradient.data, GradientBytes<T>(gradient));
   // Backwards, since the columns that were read last are the likeliest to be in L2.
 #pragma unroll 1
   for (int round = body.Count() - 1; round >= 0; --round) {
     const auto places = body[round];
     Round<T> loaded = held.Has(round) ? held.Get(round) : Round<T>::From(logits, places);
-    if (!rows.IsShaped()) {
+    if (is_in_step && !rows.IsShaped()) {
       places.ForEachPart([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop().Widen()); });
-    } else if (loaded.AreNear(shaper)) {
+    } else if (is_in_step && loaded.AreNear(shaper)) {
       places.ForEachPart([&](auto run) { write(NearShaper{shaper}, run, loaded.Pop().Widen()); });
     } else {
       int k = 0;
       places.ForEachPart([&](auto run) {
-        write(shaper, run, held.Has(round) ? held.Get(round, k++).Widen() : LoadRun(logits, run));
+        const auto x = held.Has(round) ? held.Get(round, k++).Widen() : LoadRun(logits, run);
+        const auto pull = Pull(cotangents, shaper, row, run, x);
+        Store<T, /*kAnywhere=*/true>(gradient, offset + run.first, pull);
       });
     }
   }
@@ -196,8 +202,9 @@ __device__ __forceinline__ void WriteZeros(const Rows& rows, const Seat& seat, G
   const uint32_t live = rows.Skips(seat.row) ? 0 : rows.Classes();
   if (live == rows.width) return;
   const int64_t offset = rows.Offset(seat.row);
+  const uint32_t phase = PhaseOf(gradient.data, GradientBytes<T>(gradient)) + offset;
   Walk<T, 1>(
-      seat.team, offset, live, rows.width,
+      seat.team, phase, live, rows.width,
       [](auto n, uint32_t) { return Floats<decltype(n)::value>{}; },
       [&](auto zeros, uint32_t column) { Store<T>(gradient, offset + column, zeros); });
 }

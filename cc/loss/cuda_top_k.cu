@@ -122,15 +122,16 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t begin = Min(part * plan.part_length, classes);
   const uint32_t end = Min(begin + plan.part_length, classes);
   const T* logits = static_cast<const T*>(rows.logits) + rows.Offset(row);
+  const uint32_t phase = PhaseOf(logits, sizeof(T));
   // The first column of the aligned pack that holds `begin`. It may wrap below 0.
-  const uint32_t origin = begin - (rows.Offset(row) + begin) % N;
+  const uint32_t origin = begin - (phase + begin) % N;
   const bool is_shaped = rows.IsShaped();
 
   for (uint32_t cell = threadIdx.x; cell < kCells; cell += kThreads) cell_tops[cell] = 0;
   if (threadIdx.x == 0) live_count = 0;
   __syncthreads();
   Walk<T, kLoadsInFlight>(
-      {threadIdx.x, kThreads}, rows.Offset(row), begin, end,
+      {threadIdx.x, kThreads}, phase, begin, end,
       [&](auto n, uint32_t column) { return Pack<T, decltype(n)::value>::Load(logits + column); },
       [&](auto pack, uint32_t column) {
         const auto x = pack.Widen();
@@ -165,19 +166,19 @@ __global__ void __launch_bounds__(kThreads)
   });
   shortlist.Finish(args.k, [&](uint32_t place, Candidate candidate) {
     if (plan.parts == 1) return args.Write(row, place, candidate);
-    args.scratch[blockIdx.x * args.k + place] = candidate;
+    args.scratch[blockIdx.x * args.k + place].Set(candidate);
   });
 }
 
 // One block a row.
 __global__ void __launch_bounds__(kThreads) MergeTops(TopKArgs args, uint32_t parts) {
   __shared__ Shortlist shortlist;
-  const Candidate* found = args.scratch + blockIdx.x * parts * args.k;
+  const InWords<Candidate>* found = args.scratch + blockIdx.x * parts * args.k;
   // Each part's list is sorted, so its first `depth` entries reach the last of them.
   const uint32_t lists = Min<uint32_t>(parts, args.k), depth = CeilDiv(args.k, lists);
-  const Candidate last = threadIdx.x < parts ? found[threadIdx.x * args.k + depth - 1] : 0;
+  const Candidate last = threadIdx.x < parts ? found[threadIdx.x * args.k + depth - 1].Get() : 0;
   shortlist.Start(WorstCandidateOf(KthLargest(last >> 32, lists)));
-  shortlist.Collect(args.k, parts * args.k, [&](uint32_t index) { return found[index]; });
+  shortlist.Collect(args.k, parts * args.k, [&](uint32_t index) { return found[index].Get(); });
   shortlist.Finish(args.k, [&](uint32_t place, Candidate candidate) {
     args.Write(blockIdx.x, place, candidate);
   });

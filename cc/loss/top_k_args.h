@@ -9,6 +9,7 @@
 // reach it are read again.
 #pragma once
 
+#include "cc/base/in_words.h"
 #include "cc/loss/args.h"
 
 namespace jaxlp::loss {
@@ -48,7 +49,7 @@ struct TopKArgs {
   int32_t k;
   float* top;        // [count, k]
   int32_t* classes;  // [count, k]
-  Candidate* scratch;
+  InWords<Candidate>* scratch;
 
   JAXLP_INLINE void Write(int64_t row, int32_t place, Candidate candidate) const {
     top[row * k + place] = LogitOf(candidate);

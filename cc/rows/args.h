@@ -66,7 +66,7 @@ struct DotArgs {
 
 // A factor of about twice f32's range: a power of two, and the rest. Neither step overflows or
 // underflows unless the result does.
-struct alignas(8) Scale {
+struct Scale {
   float power, factor;
 
   JAXLP_INLINE static Scale Of(double value) {

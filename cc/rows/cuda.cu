@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kThreads) FindShrinks(ShrinkArgs args, int lan
 
 void Run(Queue& queue, const GatherArgs& args) {
   if (args.from.width == 0) return;
-  WithTypeAndPackSize(args.from.dtype, args.from.width, [&](auto in, auto n) {
+  const PackSizes sizes = PackSizes(args.from).And(args.out, SizeOf(args.out_dtype));
+  WithTypeAndPackSize(args.from.dtype, sizes, [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const int32_t packs_per_row = args.from.width / N;
     const int64_t blocks = BlocksForPacks(int64_t{args.slots} * packs_per_row, kThreads);
@@ -104,15 +105,16 @@ void Run(Queue& queue, const GatherArgs& args) {
 }
 
 void Run(Queue& queue, const DotArgs& args) {
-  WithTypeAndPackSize(args.left.dtype, args.left.width, [&](auto left, auto n) {
-    constexpr int N = decltype(n)::value;
-    const TeamPlan plan = PlanTeams(args.slots, args.left.width / N, /*packs_per_lane=*/2);
-    queue.Launch(DotRows<decltype(left), N>, plan.blocks, kThreads, args, plan.lanes_log2);
-  });
+  WithTypeAndPackSize(
+      args.left.dtype, PackSizes(args.left).And(args.right), [&](auto left, auto n) {
+        constexpr int N = decltype(n)::value;
+        const TeamPlan plan = PlanTeams(args.slots, args.left.width / N, /*packs_per_lane=*/2);
+        queue.Launch(DotRows<decltype(left), N>, plan.blocks, kThreads, args, plan.lanes_log2);
+      });
 }
 
 void Run(Queue& queue, const ShrinkArgs& args) {
-  WithTypeAndPackSize(args.from.dtype, args.from.width, [&](auto in, auto n) {
+  WithTypeAndPackSize(args.from.dtype, PackSizes(args.from), [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const TeamPlan plan = PlanTeams(args.slots, args.from.width / N, /*packs_per_lane=*/4);
     queue.Launch(FindShrinks<decltype(in), N>, plan.blocks, kThreads, args, plan.lanes_log2);

@@ -50,6 +50,11 @@ struct Largest {
   Floats<N> values;
   uint32_t ranks[N];
 
+  // As it lies in the scratch, which is aligned only for N words.
+  struct Halves {
+    Pack<float, N> values, ranks;
+  };
+
   __device__ void Take(int i, float value, uint32_t rank) {
     const bool is_nan = value != value, was_nan = values[i] != values[i];
     const bool ties = value == values[i] || (is_nan && was_nan);
@@ -71,9 +76,14 @@ struct Largest {
   __device__ void Absorb(Largest& recent) { Merge(recent); }
 
   __device__ static Largest Load(const float* from) {
-    return BitCast<Largest>(Pack<float, 2 * N>::LoadWritable(from));
+    using Half = Pack<float, N>;
+    return BitCast<Largest>(Halves{Half::LoadWritable(from), Half::LoadWritable(from + N)});
   }
-  __device__ void Store(float* to) const { BitCast<Pack<float, 2 * N>>(*this).Store(to); }
+  __device__ void Store(float* to) const {
+    const Halves halves = BitCast<Halves>(*this);
+    halves.values.Store(to);
+    halves.ranks.Store(to + N);
+  }
 };
 
 template <int N>
@@ -136,10 +146,13 @@ const Scale* FindScales(Queue& queue, const PoolArgs& args, const Listing& listi
   return args.scales;
 }
 
-// These threads hold more for each column, so they take at most four.
+// These threads hold more for each column, so they take at most four. `picks` may be null.
 template <template <int> typename Sink, typename... Fields>
-void SumFromSlots(Queue& queue, const PoolArgs& args, const Fields&... fields_of_sink) {
-  WithTypeAndPackSize<4>(args.table.side.dtype, args.to.width, [&](auto in, auto n) {
+void SumFromSlots(Queue& queue, const PoolArgs& args, const int32_t* picks,
+                  const Fields&... fields_of_sink) {
+  const PackSizes sizes =
+      PackSizes(args.table.side).And(args.to).And(picks, sizeof(int32_t)).And(args.partials);
+  WithTypeAndPackSize<4>(args.table.side.dtype, sizes, [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const SlotSource<decltype(in), N> source = {args.table, args.features[0], args.shrinks};
     SumRuns(queue, args.AsRuns(), source, Sink<N>{fields_of_sink...});
@@ -155,7 +168,7 @@ const Scale* ListEntriesAndScales(Queue& queue, const PoolArgs& args) {
 void Run(Queue& queue, const PoolArgs& args) {
   if (args.to.width == 0) return;
   const Scale* scales = ListEntriesAndScales(queue, args);
-  if (args.shrinks) return SumFromSlots<StoreSink>(queue, args, args.to, scales);
+  if (args.shrinks) return SumFromSlots<StoreSink>(queue, args, /*picks=*/nullptr, args.to, scales);
   StoreSums(queue, args.AsRuns(), args.table.side, args.to, scales);
 }
 
@@ -163,7 +176,7 @@ void Run(Queue& queue, const MaxArgs& args) {
   const PoolArgs& pool = args.pool;
   if (pool.to.width == 0) return;
   ListEntries(queue, pool, /*by_slot=*/true);
-  SumFromSlots<MaxSink>(queue, pool, pool.to, args.picks, pool.features[0].bags);
+  SumFromSlots<MaxSink>(queue, pool, args.picks, pool.to, args.picks, pool.features[0].bags);
 }
 
 void Run(Queue& queue, const LocateArgs& args) {

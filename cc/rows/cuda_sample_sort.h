@@ -14,7 +14,8 @@ namespace jaxlp::cuda {
 using SortKey = uint64_t;
 
 static_assert(rows::kLongestSampleSort <= rows::kSortThreads * 32, "A thread has a bit a slot.");
-static_assert(rows::kLongestSampleSort * sizeof(SortKey) <=
+// One key more leaves room to align them.
+static_assert((rows::kLongestSampleSort + 1) * sizeof(SortKey) <=
               rows::kMaxSortTiles * rows::kDigits * sizeof(int32_t));
 
 struct SampleSortSpace {
@@ -107,9 +108,9 @@ const rows::Entry* SampleSort(Queue& queue, const List& list, rows::SortSpace sp
                               FillShares& shares) {
   using namespace rows;
   const uint32_t samples = CeilDiv(list.count, kEntriesPerSample);
-  const SampleSortSpace own = {reinterpret_cast<SortKey*>(space.digit_counts),
-                               space.entries + list.count, shares.Touched(), samples,
-                               static_cast<uint32_t>(rows)};
+  const uintptr_t keys = RoundUp(AddressOf(space.digit_counts), sizeof(SortKey));
+  const SampleSortSpace own = {reinterpret_cast<SortKey*>(keys), space.entries + list.count,
+                               shares.Touched(), samples, static_cast<uint32_t>(rows)};
   const ZeroFill fill = shares.Next(kSortThreads, /*touched_known=*/false, kFillSharesOfSampleSort);
   queue.Launch(SortBySamples<List>, samples + 1 + fill.blocks, kSortThreads, list, own, fill);
   return own.sorted;

@@ -70,6 +70,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+PackSizes PackSizesOf(const StepArgs& args) {
+  const TrainedRows& trained = args.trained;
+  const Optimizer& optimizer = trained.optimizer;
+  PackSizes sizes = PackSizes(trained.width).And(args.pool.partials);
+  sizes = sizes.And(trained.table, SizeOf(trained.dtype));
+  sizes = sizes.And(optimizer.first.data, sizeof(float));
+  if (!optimizer.row_wise) sizes = sizes.And(optimizer.second.data, sizeof(float));
+  for (const void* gradient : args.gradients) sizes = sizes.And(gradient, SizeOf(args.pages.dtype));
+  return sizes;
+}
+
 }  // namespace
 
 void Run(Queue& queue, const StepArgs& args) {
@@ -80,7 +91,7 @@ void Run(Queue& queue, const StepArgs& args) {
   queue.Launch(ExchangeSides, CeilDiv(count, kThreads), kThreads, args.pool.entries, count, scales,
                args.trained, args.NoRow());
   const Runs runs = args.InOrder(SortListedEntries(queue, args.sort, count, args.NoRow()));
-  WithTypeAndPackSize(args.pages.dtype, runs.width, [&](auto in, auto n) {
+  WithTypeAndPackSize(args.pages.dtype, PackSizesOf(args), [&](auto in, auto n) {
     const GradientSource<decltype(in), decltype(n)::value> source = {args.pages};
     SumWholeRows(queue, runs, source, OptimizerSink{args.trained});
   });

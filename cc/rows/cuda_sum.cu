@@ -85,12 +85,13 @@ Runs RunsOf(Queue& queue, const Slots& slots, FillShares& shares) {
 
 template <template <int> typename Sink, typename... Fields>
 void SumFromMatrix(Queue& queue, const Runs& runs, const Side& from, const FillShares& shares,
-                   const Fields&... fields_of_sink) {
-  WithTypeAndPackSize(from.dtype, from.width, [&](auto in, auto n) {
+                   const Side& to, const Fields&... fields_of_sink) {
+  const PackSizes sizes = PackSizes(from).And(to).And(runs.partials);
+  WithTypeAndPackSize(from.dtype, sizes, [&](auto in, auto n) {
     using In = decltype(in);
     constexpr int N = decltype(n)::value;
     const MatrixSource<In, N> source = {from.At<In>(0), from.width};
-    SumRuns(queue, runs, source, Sink<N>{fields_of_sink...}, shares);
+    SumRuns(queue, runs, source, Sink<N>{to, fields_of_sink...}, shares);
   });
 }
 
@@ -113,7 +114,8 @@ void Run(Queue& queue, const SumArgs& args) {
   if (bytes == 0 || slots.count == 0) return queue.Zero(to.data, bytes);
 
   // Only a sort finds the touched rows, and only whole packs can be shared out.
-  const bool fills_meanwhile = args.touched && !slots.ascending && to.RowBytes() % kPackBytes == 0;
+  const bool has_whole_packs = PackSizes(to).Has(kPackBytes / SizeOf(to.dtype));
+  const bool fills_meanwhile = args.touched && !slots.ascending && has_whole_packs;
   const bool names_every_row = !to.ids && to.rows_per_matrix == 1;
   FillShares shares;
   if (fills_meanwhile) {
@@ -146,7 +148,9 @@ void Run(Queue& queue, const SpreadArgs& args) {
                                     static_cast<uint32_t>(args.list_length)};
     SumRuns(queue, runs, source, StoreSink<N>{to, nullptr});
   };
-  to.width % 4 == 0 ? spread(Count<4>{}) : spread(Count<1>{});
+  const PackSizes sizes =
+      PackSizes(slots.from).And(args.picks, sizeof(int32_t)).And(to).And(slots.partials);
+  sizes.Has(4) ? spread(Count<4>{}) : spread(Count<1>{});
 }
 
 }  // namespace jaxlp::cuda

@@ -6,15 +6,36 @@
 
 namespace jaxlp::cuda {
 
+// The numbers of columns that a thread can take at once from the rows of some matrices. Such a
+// number divides the width, and leaves each access aligned.
+class PackSizes {
+ public:
+  explicit PackSizes(int32_t width) : columns_(width) {}
+  explicit PackSizes(const rows::Side& side) : PackSizes(PackSizes(side.width).And(side)) {}
+
+  // Those that also suit a matrix at `data`, which may be null.
+  PackSizes And(const void* data, int element_bytes) const {
+    return PackSizes(columns_ | AddressOf(data) % kPackBytes / element_bytes);
+  }
+  PackSizes And(const rows::Side& side) const { return And(side.data, SizeOf(side.dtype)); }
+  PackSizes And(const rows::Partials& partials) const { return And(partials.data, sizeof(float)); }
+
+  // `size` is a power of two.
+  bool Has(int size) const { return columns_ % size == 0; }
+
+ private:
+  int32_t columns_;  // Each size divides this.
+};
+
 // Calls `visit` with a value of the type, and the number of elements that a thread takes at once:
-// as many as fit a pack and divide the width, of 8, 4 and 1, but at most `kMost`.
+// the largest of 8, 4 and 1 that fits a pack and is among `sizes`, but at most `kMost`.
 template <int kMost = 8, typename Visitor>
-void WithTypeAndPackSize(DType dtype, int32_t width, Visitor visit) {
+void WithTypeAndPackSize(DType dtype, PackSizes sizes, Visitor visit) {
   WithType(dtype, [&](auto type) {
     if constexpr (Min(kPackSize<decltype(type)>, kMost) == 8) {
-      if (width % 8 == 0) return visit(type, Count<8>{});
+      if (sizes.Has(8)) return visit(type, Count<8>{});
     }
-    if (width % 4 == 0) return visit(type, Count<4>{});
+    if (sizes.Has(4)) return visit(type, Count<4>{});
     return visit(type, Count<1>{});
   });
 }

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cc/base/in_words.h"
 #include "cc/rows/bags.h"
 #include "cc/rows/math.h"
 #include "cc/rows/optimizer.h"
@@ -48,17 +49,17 @@ struct GradientPages {
   static constexpr int kBags = 256;
   DType dtype;
   int32_t width;
-  const void** pages;
+  InWords<const void*>* pages;
 
   template <typename T>
   JAXLP_INLINE const T* Row(uint32_t bag) const {
-    return static_cast<const T*>(pages[bag / kBags]) + int64_t{bag % kBags} * width;
+    return static_cast<const T*>(pages[bag / kBags].Get()) + int64_t{bag % kBags} * width;
   }
 
   // Enters a feature's `page`th.
   JAXLP_INLINE void Enter(const void* gradient, int32_t first_bag, int64_t page) const {
     const int64_t page_bytes = int64_t{kBags} * width * SizeOf(dtype);
-    pages[first_bag / kBags + page] = static_cast<const char*>(gradient) + page * page_bytes;
+    pages[first_bag / kBags + page].Set(static_cast<const char*>(gradient) + page * page_bytes);
   }
 };
 

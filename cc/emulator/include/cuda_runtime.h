@@ -92,6 +92,17 @@ inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStre
   return cudaSuccess;
 }
 
+// CUDA leaves a copy between overlapping ranges undefined.
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   cudaStream_t) {
+  const auto [low, high] =
+      std::minmax({static_cast<const char*>(to), static_cast<const char*>(from)});
+  if (low + bytes > high) return cudaErrorInvalidValue;
+  ++jaxlp::emulator::launches;
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
 inline cudaError_t cudaGetDevice(int* device) {
   *device = 0;
   return cudaSuccess;
