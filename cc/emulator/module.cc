@@ -1,11 +1,13 @@
 // The CUDA handlers on the emulator, as a module that tests load in place of jaxlp._cpu.
 #include "cc/ffi/module.h"
 
+#include <pybind11/stl.h>
+
 #include <map>
 #include <optional>
 #include <utility>
-#include <vector>
 
+#include "cc/emulator/placement.h"
 #include "cc/ffi/cuda_backend.h"
 
 namespace jaxlp::emulator {
@@ -28,61 +30,42 @@ struct Backend : ffi::CudaBackend {
   using Context = NoStream;
 };
 
-// XLA's buffers share an arena, where AddressSanitizer cannot see an overrun. While this lives,
-// each has an allocation of its exact size, and results start as NaNs so that unwritten elements
-// show.
-class ExactBuffers {
- public:
-  explicit ExactBuffers(const XLA_FFI_CallFrame& frame) {
-    for (int64_t i = 0; i < frame.args.size; ++i) Move(frame.args.args[i], /*is_input=*/true);
-    for (int64_t i = 0; i < frame.rets.size; ++i) Move(frame.rets.rets[i], /*is_input=*/false);
-  }
-
-  // An input is copied back only if a kernel changed it, which the tests then see.
-  ~ExactBuffers() {
-    for (const auto& [original, copy] : copies_) {
-      if (memcmp(original, copy.data(), copy.size()) != 0)
-        memcpy(original, copy.data(), copy.size());
-    }
-    for (const auto& [buffer, original] : moved_) buffer->data = original;
-  }
-
- private:
-  void Move(void* opaque, bool is_input) {
-    auto* buffer = static_cast<XLA_FFI_Buffer*>(opaque);
-    const size_t bytes = xla::ffi::AnyBuffer(buffer).size_bytes();
-    void* original = std::exchange(buffer->data, nullptr);
-    moved_.emplace_back(buffer, original);
-    if (bytes == 0) return;
-    // Buffers that XLA aliases stay aliased.
-    const auto [copy, is_new] = copies_.try_emplace(original, bytes, '\xff');
-    if (is_new && is_input) memcpy(copy->second.data(), original, bytes);
-    buffer->data = copy->second.data();
-  }
-
-  std::map<void*, std::vector<char>> copies_;
-  std::vector<std::pair<XLA_FFI_Buffer*, void*>> moved_;
-};
-
 template <size_t kIndex>
-XLA_FFI_Error* HandleWithExactBuffers(XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* HandleWithPlacedBuffers(XLA_FFI_CallFrame* frame) {
+  constexpr ffi::Target kTarget = ffi::kTargets<Backend>[kIndex];
   const bool asks_metadata =
       frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata;
-  std::optional<ExactBuffers> buffers;
-  if (!asks_metadata) buffers.emplace(*frame);
-  return ffi::kTargets<Backend>[kIndex].handler(frame);
+  if (asks_metadata) return kTarget.handler(frame);
+
+  const PlacedBuffers buffers(kTarget.name, *frame);
+  XLA_FFI_Error* error = kTarget.handler(frame);
+  if (error || !buffers.ChangedAnOperand()) return error;
+  XLA_FFI_Error_Create_Args args = {XLA_FFI_Error_Create_Args_STRUCT_SIZE};
+  args.message = "emulator: the handler changed an operand";
+  args.errc = XLA_FFI_Error_Code_INTERNAL;
+  return frame->api->XLA_FFI_Error_Create(&args);
 }
 
 template <size_t... kIndex>
 auto Targets(std::index_sequence<kIndex...>) {
   return std::array{
-      ffi::Target{ffi::kTargets<Backend>[kIndex].name, HandleWithExactBuffers<kIndex>}...};
+      ffi::Target{ffi::kTargets<Backend>[kIndex].name, HandleWithPlacedBuffers<kIndex>}...};
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   module.def("launches", [] { return launches.load(); });
+  const auto fix_placement = [](std::optional<int> misaligned, const std::string& sharing) {
+    const std::map<std::string, Sharing> kinds = {{"apart", Sharing::kApart},
+                                                  {"same", Sharing::kSame},
+                                                  {"before", Sharing::kBefore},
+                                                  {"after", Sharing::kAfter}};
+    fixed_placement = {misaligned.value_or(Placement::kNone), kinds.at(sharing)};
+  };
+  module.def("fix_placement", fix_placement, pybind11::arg("misaligned") = pybind11::none(),
+             pybind11::arg("sharing") = "same");
+  module.def("vary_placement", [] { fixed_placement.reset(); });
   ffi::DefineModule(module, Targets(std::make_index_sequence<ffi::kTargets<Backend>.size()>{}));
   module.attr("top_k_limit") = loss::kCudaTopKLimit;
   module.attr("variant") = "emulator";

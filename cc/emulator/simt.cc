@@ -50,8 +50,7 @@ std::unordered_map<uintptr_t, Page> pages_of_launch;
 thread_local std::string fault;
 
 std::minstd_rand& Random() {
-  static const char* seed = std::getenv("JAXLP_EMULATOR_SEED");
-  static std::minstd_rand random(seed ? std::atoi(seed) : 1);
+  static std::minstd_rand random(Seed());
   return random;
 }
 
@@ -114,6 +113,11 @@ bool RunBlock(unsigned size) {
 }
 
 }  // namespace
+
+int Seed() {
+  static const char* seed = std::getenv("JAXLP_EMULATOR_SEED");
+  return seed ? std::atoi(seed) : 1;
+}
 
 bool RunGrid(unsigned blocks, unsigned size, size_t shared_bytes,
              const std::function<void()>& kernel) {

@@ -18,14 +18,17 @@ struct Position {
 // Of the thread that is running.
 extern Position position;
 
+// From JAXLP_EMULATOR_SEED.
+int Seed();
+
 // Runs the blocks, their warps and their lanes in a shuffled order, each warp as far ahead as the
-// barriers allow. The order is new in each launch and follows from JAXLP_EMULATOR_SEED. Returns
+// barriers allow. The order is new in each launch and follows from `Seed`. Returns
 // false after a fault.
 bool RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
              const std::function<void()>& kernel);
 const char* LastFault();
 
-// How many grids and memsets there have been.
+// How many grids, copies and memsets there have been.
 inline std::atomic<int64_t> launches;
 
 // The rest is called by kernels. Threads that meet must all come from the same source line.

@@ -1,5 +1,8 @@
 """The custom calls by themselves: whatever they are given, they answer or return an error."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +10,11 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from jaxlp._core import backends
-from tests import oracle, support
+from tests import oracle, support, table_oracle
 from tests.support import BF16, F16, F32
 
+ON_EMULATOR = backends.cpu.variant == "emulator"
+SHARINGS = ("apart", "same", "before", "after")  # See cc/emulator/placement.h.
 RELEASED_OPTIONS = {
     "num_classes": np.int64(0),
     "scale": F32.type(1),
@@ -49,11 +54,18 @@ def table_step(table, ids):
     return tables.update(state, batch, {"t": np.ones((6, 3, 8), F32)}, jax.random.key(0))
 
 
+def every_kernel(table, ids):
+    tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
+    second = hessian_product(table[:6], ids[:, 0]), student_gradients(jnp.tile(table, 3))
+    return jax.grad(model)(table, ids), tangents, table_step(table, ids), second
+
+
 def call(target, operands, results, aliases=None, **attributes):
     types = [jax.ShapeDtypeStruct(*result) for result in results]
     return jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*operands, **attributes)
 
 
+@functools.cache
 def recorded_calls():
     """One sound call of each kernel, as `call` takes it but with types for operands."""
     calls, ffi_call = {}, jax.ffi.ffi_call
@@ -67,14 +79,9 @@ def recorded_calls():
 
         return run
 
-    def derivatives(table):
-        tangents = jax.jvp(lambda t: model(t, ids), (table,), (table,))
-        second = hessian_product(table[:6], ids[:, 0]), student_gradients(jnp.tile(table, 3))
-        return jax.grad(model)(table, ids), tangents, table_step(table, ids), second
-
     ids = np.zeros((6, 2), np.int32)
     with absltest.mock.patch.object(jax.ffi, "ffi_call", record):
-        jax.jit(derivatives).lower(np.ones((11, 8), BF16))
+        jax.jit(lambda table: every_kernel(table, ids)).lower(np.ones((11, 8), BF16))
     return calls | released_loss_calls()
 
 
@@ -131,6 +138,29 @@ class HandlersTest(support.TestCase):
                 ):
                     self.run_call(kernel, *arguments)
 
+    def test_dropped_alias_gives_the_same_result_and_leaves_the_operand(self):
+        calls = {kernel: found for kernel, found in recorded_calls().items() if found[2]}
+        self.assertContainsSubset({"jaxlp_add_rows", "jaxlp_step_rows"}, calls)
+        for kernel, (operands, results, aliases, attributes) in calls.items():
+            values = [self.rng.integers(1, 6, shape).astype(dtype) for shape, dtype in operands]
+            arrays = [jnp.array(x) for x in values]
+            with_alias = call(kernel, values, results, aliases, **attributes)
+            without = call(kernel, arrays, results, None, **attributes)
+            for operand, result in aliases.items():
+                self.assert_same(without[result], with_alias[result])
+                self.assert_same(arrays[operand], values[operand])
+
+    def test_overlap_that_a_kernel_cannot_take_is_an_error(self):
+        if ON_EMULATOR:
+            self.addCleanup(backends.cpu.vary_placement)
+            backends.cpu.fix_placement(sharing="same")
+        operands, options = [self.normal((4, 8)), self.integers(4, 4)], {"padding_id": np.int64(-1)}
+        with self.assertRaisesRegex(Exception, "'out' must not overlap 'table'"):
+            (rows,) = call(
+                "jaxlp_gather", operands, [((4, 8), F32)], {0: 0}, linear=True, **options
+            )
+            rows.block_until_ready()
+
     def test_slices_survive_ids_that_are_not_in_the_promised_order(self):
         ids, none = self.integers(5000, 9) - 1, np.zeros(0, np.int32)
         scratch = [
@@ -152,16 +182,116 @@ class HandlersTest(support.TestCase):
             sums.block_until_ready()
         self.assert_same(sums, oracle.embedding_gradient(updates, ids, 7))
 
+
+class PlacementTest(support.TestCase):
+    """Programs whose buffers XLA's GPU compiler misaligns, parts from an alias or overlaps."""
+
+    def placed(self, function, *arguments, buffers=(None, 0)):
+        """The results. The emulator has them for each sharing, with each buffer misaligned."""
+        run = jax.jit(function)
+        if not ON_EMULATOR:
+            return [run(*arguments)]
+        self.addCleanup(backends.cpu.vary_placement)
+        found = []
+        for misaligned, sharing in itertools.product(buffers, SHARINGS):
+            backends.cpu.fix_placement(misaligned, sharing)
+            found.append(jax.block_until_ready(run(*arguments)))
+        return found
+
+    @support.with_dtypes()
+    def test_loss_of_later_rows(self, dtype):
+        logits, labels = self.normal((129, 141), dtype), self.integers(128, 141)
+        exact = oracle.CrossEntropy(logits[1:], labels)
+        tangent = self.uphill(exact.gradient(), dtype)
+
+        def derivatives(logits):
+            loss = functools.partial(jaxlp.cross_entropy, labels=labels)
+            return *jax.value_and_grad(loss)(logits[1:]), jax.jvp(loss, [logits[1:]], [tangent])[1]
+
+        for loss, gradient, slope in self.placed(derivatives, logits):
+            self.assert_close(loss, exact.loss)
+            self.assert_close(gradient, exact.gradient(), dtype=dtype)
+            self.assert_close(slope, np.vdot(exact.gradient(), oracle.f64(tangent)))
+
+    def test_log_probs_of_the_last_tokens(self):
+        logits, ids = self.normal((1, 133, 141), BF16), self.integers((1, 128, 1), 141)
+        for found in self.placed(lambda x: jaxlp.log_probs(x[:, -128:], ids), logits):
+            self.assert_close(found.values, oracle.LogProbs(logits[:, -128:], ids).values)
+
+    def test_lookup_in_later_rows(self):
+        table, ids = self.normal((33, 100), BF16), self.integers(9, 32)
+        for rows in self.placed(lambda t: jaxlp.embedding(t[1:], ids), table):
+            self.assert_same(rows, table[1:][ids])
+
+    def test_add_rows_to_tables_of_a_stack(self):
+        stack, updates = self.normal((3, 16, 8)), self.normal((5, 8))
+        ids = self.integers(5, 16)
+        add = functools.partial(jaxlp.add_rows, rows=ids, updates=updates)
+        exact = stack + oracle.embedding_gradient(updates, ids, 16)
+        on_device = jnp.array(stack)
+        for one, each in self.placed(lambda s: (add(s[1]), jax.lax.map(add, s)), on_device):
+            self.assert_close(one, exact[1])
+            self.assert_close(each, exact)
+            self.assert_same(on_device, stack)
+
+    def test_update_of_each_table_set(self):
+        arrays, ids = self.normal((2, 16, 8)), self.integers((4, 3), 16)
+        gradients = {"t": self.normal((4, 8))}
+        tables = jaxlp.TableSet({"t": (16, 8)}, optimizer=jaxlp.optim.adam(0.5), dtype=F32)
+
+        def stepped(array):
+            state = tables.update(tables.from_arrays({"t": array}), {"t": ids}, gradients)
+            return tables.to_arrays(state)["t"]
+
+        exact = [table_oracle.Tables({"t": x}, {"t": ("t", "sum")}, "adam", 0.5) for x in arrays]
+        exact = [each.update({"t": ids}, gradients)["t"] for each in exact]
+        for found in self.placed(jax.vmap(stepped), arrays):
+            self.assert_close(found, exact)
+
+    @parameterized.product(dtype=[BF16, F32], picks=[1, 40])
+    def test_loop_that_overwrites_logits_with_their_gradient(self, dtype, picks):
+        logits, ids = self.normal((2, 4, 544), dtype), self.integers((4, picks), 544)
+        ids[0, 0], ids[1, -1] = np.argmax(logits[0, 0]), ids[1, 0]  # The pivot, and a repeat.
+        gradient = jax.grad(lambda x: jaxlp.log_probs(x, ids).values.sum())
+
+        def overwrite(logits):
+            return jax.lax.fori_loop(0, 2, lambda i, x: x.at[i].set(gradient(x[i])), logits)
+
+        exact = oracle.LogProbs(logits, np.stack([ids, ids]))
+        exact = exact.of_z(np.ones((2, *ids.shape)), np.zeros((2, 4)), np.zeros((2, 4)))
+        for found in self.placed(overwrite, logits):
+            self.assert_close(found, exact, dtype=dtype)
+
     @parameterized.product(dtype=[BF16, F16], width=[13, 9001])
     def test_gradient_narrower_than_f32_logits(self, dtype, width):
         logits, labels, ones = self.normal((3, width)), self.integers(3, width - 2), np.ones(3, F32)
         operands = logits, labels, ones[:0], np.int32([width - 2]), 5 * ones, ones, -ones, ones
-        (gradient,) = call(
-            "jaxlp_cross_entropy_gradient", operands, [(logits.shape, dtype)], **RELEASED_OPTIONS
-        )
+
+        def narrow(*operands):
+            results = [(logits.shape, dtype)]
+            return call("jaxlp_cross_entropy_gradient", operands, results, **RELEASED_OPTIONS)[0]
+
         exact = np.exp(oracle.f64(logits) - 5)
         exact[np.arange(3), labels], exact[:, -2:] = -1, 0
-        self.assert_close(gradient, exact, dtype=dtype)
+        # Buffer 7 is the gradient.
+        for gradient in self.placed(narrow, *operands, buffers=(None, 0, 7)):
+            self.assert_close(gradient, exact, dtype=dtype)
+
+    @absltest.skipUnless(ON_EMULATOR, "only the emulator can misalign any buffer")
+    def test_each_buffer_of_each_kernel_misaligned_by_itself(self):
+        most = max(
+            len(operands) + len(results) for operands, results, *_ in recorded_calls().values()
+        )
+        self.addCleanup(backends.cpu.vary_placement)
+        run = jax.jit(every_kernel)
+        table, ids = self.normal((11, 8)), self.integers((6, 2), 8)
+        backends.cpu.fix_placement()
+        aligned = jax.tree.leaves(jax.block_until_ready(run(table, ids)))
+        for buffer, sharing in zip(range(most), itertools.cycle(SHARINGS), strict=False):
+            backends.cpu.fix_placement(buffer, sharing)
+            for found, expected in zip(jax.tree.leaves(run(table, ids)), aligned, strict=True):
+                check = self.assert_close if found.dtype != np.int32 else self.assert_same
+                check(found, expected)
 
 
 if __name__ == "__main__":
