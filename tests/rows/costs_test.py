@@ -89,6 +89,8 @@ class CostsTest(support.TestCase):
 @absltest.skipUnless(ON_EMULATOR, "only the emulator counts CUDA's launches")
 class LaunchesTest(support.TestCase):
     def launches(self, function, *arguments):
+        backends.cpu.fix_placement()  # Misaligned rows take more.
+        self.addCleanup(backends.cpu.vary_placement)
         before = backends.cpu.launches()
         jax.block_until_ready(jax.jit(function)(*arguments))
         return backends.cpu.launches() - before
