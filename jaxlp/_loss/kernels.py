@@ -127,12 +127,14 @@ def _gradient(x: Arrays, options: RowOptions, of: str, dtype: np.dtype) -> Array
     elif x["picks"].shape[-1] != 1:  # The kernel adds up neighbours that pick the same class.
         picks, picked = jax.lax.sort((x["picks"], x["picked"]), num_keys=1)
         x = x | {"picks": picks, "picked": picked}
+    is_like_logits = dtype == x["logits"].dtype
     found = call(
         gradient.target,
         operands=operands_of(x, [*_SOFTMAX_OPERANDS, "max", *SUMS]),
         results={"gradient": Buffer(x["logits"].shape, dtype), **row_scratch()},
         attributes=_row_attributes(options)
         | {"around_top": options.around_top, "of_targets": of == "targets"},
+        may_overlap=("logits", "gradient") if is_like_logits and "targets" not in x else (),
     )
     return found["gradient"]
 

@@ -81,6 +81,7 @@ def call_sum(
             "linear": linear,
         },
         in_place={"table": "to"} if "table" in more_operands else None,
+        may_overlap=("table", "to"),
     )
     return found["to"]
 
