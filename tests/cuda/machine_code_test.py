@@ -38,6 +38,7 @@ OTHERS = (
     "ListBags",
     "ScaleBags",
     "LocateSlots",
+    "ShiftUnits",
 )
 # These read single elements, since their rows may differ in type and width.
 MIXED = ("MixedSums", "MixedGradient", "CurvatureRows", "DivergenceRows", "DivergenceGradient")
