@@ -217,7 +217,6 @@ class ProductKernelTest(support.TestCase):
         ("out must match", {"right": np.ones((12, 3), BF16)}),
         ("out must be bf16, f16 or f32", {"out_dtype": np.int32}),
         ("addend must match", {"addend": np.ones((5, 10)), "aliases": {}}),
-        ("addend must be aliased", {"addend": np.ones((5, 11)), "aliases": {}}),
         ("out must be f32", {"addend": np.ones((5, 11)), "aliases": {}, "out_dtype": BF16}),
         ("kept must match", {"kept": np.ones(4)}),
         ("class_limit must match", {"class_limit": [1, 2]}),
@@ -230,6 +229,13 @@ class ProductKernelTest(support.TestCase):
         sound = {"left": np.ones((5, 3), BF16), "right": np.ones((11, 3), BF16)}
         with self.assertRaisesRegex(Exception, f"jaxlp: {message}"):
             multiply("logits", False, {"t": 5, "d": 3, "c": 11}, **sound | change)
+
+    def test_addend_without_its_alias(self):
+        factors = {"left": np.ones((5, 3), BF16), "right": np.ones((11, 3), BF16)}
+        addend = np.arange(55.0).reshape(5, 11)
+        sizes = {"t": 5, "d": 3, "c": 11}
+        found = multiply("logits", False, sizes, **factors, addend=addend, aliases={})
+        self.assert_same(found, addend + 3)
 
 
 if __name__ == "__main__":
