@@ -71,6 +71,7 @@ def _call_softmax(
     more_operands: Iterable[str] = (),
     more_results: Buffers | None = None,
     in_place: dict[str, str] | None = None,
+    may_overlap: Collection[str] = (),
 ) -> Arrays:
     rows = x["labels"].shape
     argmax = Buffer(rows, INT32) if options.around_top else None
@@ -81,6 +82,7 @@ def _call_softmax(
         results=statistics | (more_results or {}) | row_scratch(),
         attributes=_row_attributes(options) | {"around_top": options.around_top},
         in_place=in_place,
+        may_overlap=may_overlap,
     )
     return omit(found, ["scratch"])
 
@@ -118,6 +120,7 @@ def with_gradient(x: Arrays, options: RowOptions, dtype: np.dtype, in_place: boo
         more_operands=_KERNEL_FACTORS,
         more_results={"d_logits": Buffer(logits.shape, dtype)},
         in_place={"logits": "d_logits"} if in_place and logits.dtype == dtype else None,
+        may_overlap=("logits", "d_logits") if in_place else (),  # These logits are no slice.
     )
 
 
