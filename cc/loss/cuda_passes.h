@@ -182,7 +182,7 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
     Round<T> loaded = held.Has(round) ? held.Get(round) : Round<T>::From(logits, places);
     if (is_in_step && !rows.IsShaped()) {
       places.ForEachPart([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop().Widen()); });
-    } else if (is_in_step && loaded.AreNear(shaper)) {
+    } else if (loaded.AreNear(shaper) && is_in_step) {
       places.ForEachPart([&](auto run) { write(NearShaper{shaper}, run, loaded.Pop().Widen()); });
     } else {
       int k = 0;

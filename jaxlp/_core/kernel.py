@@ -58,7 +58,8 @@ def call(
     On a GPU, XLA may read an operand from a slice of an array and write a result into any other
     slice of it. A barrier on either one prevents that, but makes XLA copy it if it is a slice. So
     the results get barriers, and the operands only if one of them is written to. `may_overlap`
-    spares a call's only result, and an operand that the handler lets it lie over.
+    spares one result, and an operand that the handler lets it lie over. The array that this result
+    updates must not depend on the call's other results, or XLA's fusion makes a cycle.
     """
     if in_place or may_overlap:
         operands = {**operands, **_kept_apart(operands, but=may_overlap)}

@@ -115,8 +115,8 @@ def on_slices(function, types, pools, start):
         flat = jax.lax.dynamic_slice(pools[x.dtype.name], [start + 3 * position], [x.size])
         arguments.append(flat.reshape(x.shape))
     results = jax.tree.leaves(function(*arguments))
-    # XLA fuses only the last update of an array, so the first of the largest results gets it.
-    written = {x.dtype.name: x for x in sorted(results[::-1], key=jnp.size)}
+    # XLA fuses only the last update of an array, so the largest result of each dtype gets it.
+    written = {x.dtype.name: x for x in sorted(results, key=jnp.size)}
     updated = {
         name: jax.lax.dynamic_update_slice(pools[name], x.ravel(), [start + 1])
         for name, x in written.items()
@@ -215,7 +215,7 @@ class H100BuffersTest(support.TestCase):
         self.assertSameElements([f"jaxlp_{target}" for target in targets], current)
 
     @absltest.skipUnless(FUSES_SLICES, "this XLA fuses no slices")
-    @parameterized.product(name=["embedding", "add_rows"], context=[in_slices, in_a_scan])
+    @parameterized.product(name=["embedding", "embedding_bag"], context=[in_slices, in_a_scan])
     def test_finds_the_overlaps_that_the_barriers_prevent(self, name, context):
         self.addCleanup(jax.clear_caches)
         jax.clear_caches()
@@ -241,6 +241,17 @@ class H100BuffersTest(support.TestCase):
         (call,) = call_buffers.calls(compiled)
         self.assertEqual(call.operands[call.aliases[0]].offset, 4 * math.prod(MATRIX.shape))
         self.assertEmpty(call.shared())
+
+    @absltest.skipUnless(FUSES_SLICES, "this XLA fuses no slices")
+    def test_linear_loss_writes_each_gradient_straight_into_its_stack(self):
+        def loss(hidden, head, labels):
+            return jaxlp.linear_cross_entropy(
+                hidden, head, labels, ignore_index=None, chunk_size=16
+            )
+
+        factor = jax.ShapeDtypeStruct((SIZE, 16 * SIZE), BF16)  # Deep, so the logits are kept.
+        (call,) = call_buffers.calls(compiled_for_h100(jax.grad(loss, (0, 1)), factor, factor, IDS))
+        self.assertLen([place for place in call.results if place.offset is None], 1)
 
     @absltest.skipUnless(FUSES_SLICES, "this XLA fuses no slices")
     def test_loop_writes_a_gradient_over_its_logits(self):
