@@ -32,7 +32,7 @@ from jaxlp._loss import (
 )
 from jaxlp._rows import Bags, TableSet, add_rows, embedding, embedding_bag, set_rows, take_rows
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Aux",

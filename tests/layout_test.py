@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import tomllib
 
 from absl.testing import absltest
@@ -11,11 +12,6 @@ from tests import support
 
 PACKAGE = support.ROOT / "jaxlp"
 MAY_IMPORT = {"_core": {"_core"}, "_loss": {"_core", "_loss"}, "_rows": {"_core", "_rows"}}
-# The public functions, for their signatures, and the modules that check and hold arguments.
-REFERENCE_MAY_IMPORT = {
-    "jaxlp._loss",
-    *(f"jaxlp._loss.{name}" for name in ("arguments", "logits", "results", "tokens")),
-}
 MAY_IMPORT["_check"] = {*MAY_IMPORT, "_check", "testing"}  # `python -m jaxlp` calls every family.
 
 
@@ -49,11 +45,16 @@ class LayoutTest(absltest.TestCase):
             )
 
     def test_reference_shares_no_arithmetic_with_what_it_specifies(self):
+        """Beside the core, it may take types, constants and the checks of arguments."""
         paths = sorted(PACKAGE.glob("_*/reference*.py"))
         self.assertNotEmpty(paths)
         for path in paths:
-            own = {name for name in imports(path) if not name.startswith("jaxlp._core")}
-            self.assertContainsSubset(own, REFERENCE_MAY_IMPORT, path)
+            for node in ast.walk(ast.parse(path.read_text())):
+                family = re.match(
+                    r"jaxlp\._(loss|rows)(?!\.reference)", getattr(node, "module", "")
+                )
+                for alias in node.names if family else ():
+                    self.assertRegex(alias.name, "^([A-Z]|check_|arguments$)", path)
 
     def test_no_cycles(self):
         graph = {name: set(imports(path)) for name, path in MODULES.items()}
