@@ -174,22 +174,29 @@ __device__ __forceinline__ void WriteClasses(const Cotangents<M, kPulled>& cotan
   const Cut<T> cut(rows, logits, seat);
   cut.ForEachEdge([&](Places<1, 1> place) { write(shaper, place, LoadRun(logits, place)); });
   const auto body = cut.template Body<kLoadsInFlight>();
-  const bool is_in_step = IsInStep<T>(rows, gradient.data, GradientBytes<T>(gradient));
+  if (!IsInStep<T>(rows, gradient.data, GradientBytes<T>(gradient))) {
+#pragma unroll 1
+    for (int round = 0; round < body.Count(); ++round) {
+      body[round].ForEachPart([&](auto run) {
+        const auto pull = Pull(cotangents, shaper, row, run, LoadRun(logits, run));
+        Store<T, /*kAnywhere=*/true>(gradient, offset + run.first, pull);
+      });
+    }
+    return;
+  }
   // Backwards, since the columns that were read last are the likeliest to be in L2.
 #pragma unroll 1
   for (int round = body.Count() - 1; round >= 0; --round) {
     const auto places = body[round];
     Round<T> loaded = held.Has(round) ? held.Get(round) : Round<T>::From(logits, places);
-    if (is_in_step && !rows.IsShaped()) {
+    if (!rows.IsShaped()) {
       places.ForEachPart([&](auto run) { write(Unshaped<M>(rows), run, loaded.Pop().Widen()); });
-    } else if (loaded.AreNear(shaper) && is_in_step) {
+    } else if (loaded.AreNear(shaper)) {
       places.ForEachPart([&](auto run) { write(NearShaper{shaper}, run, loaded.Pop().Widen()); });
     } else {
       int k = 0;
       places.ForEachPart([&](auto run) {
-        const auto x = held.Has(round) ? held.Get(round, k++).Widen() : LoadRun(logits, run);
-        const auto pull = Pull(cotangents, shaper, row, run, x);
-        Store<T, /*kAnywhere=*/true>(gradient, offset + run.first, pull);
+        write(shaper, run, held.Has(round) ? held.Get(round, k++).Widen() : LoadRun(logits, run));
       });
     }
   }
