@@ -1,12 +1,13 @@
-"""`--share=2/4` runs the second of four fixed shares of the tests. No test is in two of them."""
+"""`--share=1,3/6` runs the first and third of six fixed shares of the tests."""
 
 import zlib
 
 
 def pytest_addoption(parser):
-    parser.addoption("--share", default="1/1", metavar="I/N", help="run one of N shares")
+    parser.addoption("--share", default="1/1", metavar="I,J/N", help="run some of N shares")
 
 
 def pytest_collection_modifyitems(config, items):
-    share, count = map(int, config.getoption("share").split("/"))
-    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == share - 1]
+    listed, count = config.getoption("share").split("/")
+    shares = [int(share) - 1 for share in listed.split(",")]
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % int(count) in shares]

@@ -17,19 +17,24 @@ ARITHMETIC = "not reference and not handler_checks"
 PYPROJECT = tomllib.loads((support.ROOT / "pyproject.toml").read_text())
 
 
+def kernel_tests_for(isa):
+    """The two kinds of AVX-512 differ only in rounding to bf16 and in the products."""
+    paths = support.KERNEL_TESTS
+    if isa == "avx512":
+        paths = [*sorted(support.ROOT.glob("tests/loss/*kernel*_test.py")), "tests/stored"]
+    return *paths, "-k", ARITHMETIC
+
+
 class EachInstructionSetTest(support.TestCase):
     """The Makefile leaves this class to `make test-exhaustive`."""
 
-    def run_tests_on(self, isa, *selection):
+    @parameterized.parameters(*INSTRUCTION_SETS)
+    def test_kernels(self, isa):
         if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
             self.skipTest("this CPU lacks it, or the suite runs on it")
         # With XLA's default flags, these find the programs that `make test` has compiled.
-        command = sys.executable, "-m", "pytest", "-x", *selection
+        command = sys.executable, "-m", "pytest", "-x", *kernel_tests_for(isa)
         self.assert_succeeds(*command, JAXLP_CPU_ISA=isa, XLA_FLAGS="")
-
-    @parameterized.parameters(*INSTRUCTION_SETS)
-    def test_kernels(self, isa):
-        self.run_tests_on(isa, *support.KERNEL_TESTS, "-k", ARITHMETIC)
 
 
 class XlaProductsTest(support.TestCase):

@@ -73,6 +73,27 @@ def nan_unless(holds: Array | bool, x: Array) -> Array:
     return x * jnp.where(holds, 1, jnp.array(jnp.nan, x.dtype))
 
 
+@jax.custom_jvp
+def at_most(x: Array, limit: Array) -> Array:
+    """`minimum`, with the derivative of `x` everywhere."""
+    return jnp.minimum(x, limit)
+
+
+at_most.defjvps(lambda tangent, *_: tangent, None)
+
+
+def shallow(depth: Array, scale: Array | None) -> Array:
+    """Stops a depth where `exp(-scale * depth)` has long been 0.
+
+    One as large as a mask's would overflow a derivative before it met that 0.
+    """
+    limit = jnp.asarray(UNDERFLOW, depth.dtype)
+    if scale is not None:
+        scale = jnp.expand_dims(scale, range(scale.ndim, depth.ndim))
+        limit = jnp.minimum(limit / scale, jnp.finfo(depth.dtype).max)
+    return at_most(depth, limit)
+
+
 def exp_or_zero(x: Array) -> Array:
     """`exp(x)`, as a constant where it underflows: a huge `x` may have an infinite tangent."""
     return jnp.exp(jnp.where(x < -UNDERFLOW, -jnp.inf, x))

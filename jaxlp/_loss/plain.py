@@ -8,21 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import capped, columns, in_each_row, times
+from jaxlp._core.arithmetic import at_most, capped, columns, in_each_row, times
 from jaxlp._core.types import Arrays, Size, jvp_of, pick, sum_dtype
 from jaxlp._core.weighting import factored
 from jaxlp._loss.temperature import decay
 from jaxlp._loss.types import NO_LABEL, SUMS, TANGENT, RowOptions, Shaping
-
-
-@jax.custom_jvp
-def _at_most(u: Array, row_max: Array) -> Array:
-    """Changes no value. But XLA can no longer fuse `scale * x - row_max` into one instruction,
-    which would skip a rounding that the maximum has had."""
-    return jnp.minimum(u, row_max)
-
-
-_at_most.defjvps(lambda tangent, *_: tangent, None)
 
 
 def is_read(logits: Array, x: Arrays, options: RowOptions) -> Array:
@@ -38,7 +28,9 @@ def shaped(logits: Array, read: Array, shaping: Shaping, row_max: Array | None =
     u = jnp.where(live, logits, 0).astype(sum_dtype(logits.dtype))
     u = u * shaping.scale if shaping.softcap is None else capped(u, shaping.scale, shaping.softcap)
     if row_max is not None and shaping != Shaping():
-        u = _at_most(u, row_max[..., None])
+        # This changes no value. But XLA can no longer fuse `scale * x - row_max` into one
+        # instruction, which would skip a rounding that the maximum has had.
+        u = at_most(u, row_max[..., None])
     return jnp.where(live, u, -jnp.inf)
 
 

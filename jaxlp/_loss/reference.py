@@ -20,6 +20,7 @@ from jaxlp._core.arithmetic import (
     in_each_row,
     nan_unless,
     scaled,
+    shallow,
     times,
 )
 from jaxlp._core.specs import resharded, spec_of
@@ -209,21 +210,26 @@ def _softmax(source: Source, tokens: Tokens) -> _Softmax:
     scales = tokens.scales()
 
     def tempered(u: Array) -> Array:
-        return scaled(scales.get("stretch"), scaled(scales.get("row_scale"), scale * u))
+        return scaled(scales.get("stretch"), scaled(scales.get("row_scale"), u))
 
     order = jax.lax.stop_gradient(jnp.where(masked, -jnp.inf, jnp.sign(scale) * x))
     argmax = jax.lax.argmax(order, x.ndim - 1, jnp.int32)
     on_top = (columns(x) == argmax[..., None]) & ~masked
 
     def below(top: Array) -> Array:
-        return jnp.where(masked, -jnp.inf, tempered(x - top))
+        return jnp.where(masked, -jnp.inf, tempered(scale * (x - top)))
+
+    def terms(top: Array) -> Array:
+        depth = shallow(scale * (top - x), scales.get("row_scale"))
+        return jnp.where(masked, 0, jnp.exp(-tempered(depth)))
 
     top = jnp.where(on_top, x, 0).sum(-1, keepdims=True)
-    confident = exp_or_zero(below(top)).sum(-1, keepdims=True) < 2
+    confident = terms(top).sum(-1, keepdims=True) < 2
     top = jnp.where(confident, top, jax.lax.stop_gradient(top))
     z = jnp.where(confident & on_top, 0, below(top))
-    top = tempered(top)
-    log_sum = jnp.log1p((exp_or_zero(z) - on_top.astype(z.dtype)).sum(-1, keepdims=True))
+    beyond_one = jnp.where(confident & on_top, 0, terms(top) - on_top.astype(z.dtype))
+    log_sum = jnp.log1p(beyond_one.sum(-1, keepdims=True))
+    top = tempered(scale * top)
     log_sum = nan_unless(jnp.isfinite(top) & on_top.any(-1, keepdims=True), log_sum)
 
     surprise = log_sum - z

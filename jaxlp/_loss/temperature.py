@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import UNDERFLOW, scaled
+from jaxlp._core.arithmetic import scaled, shallow
 from jaxlp._core.types import Arrays
 
 SCALES = ("row_scale", "stretch")
@@ -30,10 +30,6 @@ def tempered(x: Arrays, u: Array) -> Array:
 
 
 def decay(x: Arrays, depth: Array) -> tuple[Array, Array]:
-    """`exp(-tempered(depth))`, and `depth` with 0 where that has underflowed.
-
-    A depth as large as a mask's would overflow a derivative before it met the 0.
-    """
-    vanishes = tempered(x, depth) > UNDERFLOW
-    depth = jnp.where(vanishes, 0, depth)
-    return jnp.where(vanishes, 0, jnp.exp(-tempered(x, depth))), depth
+    """`exp(-tempered(depth))`, and a finite `depth` to multiply it by."""
+    depth = shallow(depth, x.get("row_scale"))
+    return jnp.exp(-tempered(x, depth)), depth

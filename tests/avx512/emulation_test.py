@@ -39,11 +39,8 @@ class KernelsTest(support.TestCase):
     def test_instruction_set(self, isa):
         tests = [f"{__file__}::StandInTest"]
         if isa not in native_instruction_sets():  # The suites run the others as they are.
-            tests += support.KERNEL_TESTS
-        selection = ("-k", variants_test.ARITHMETIC)
-        self.assert_succeeds(
-            sys.executable, "-m", "pytest", "-x", *tests, *selection, JAXLP_CPU_ISA=isa
-        )
+            tests += variants_test.kernel_tests_for(isa)
+        self.assert_succeeds(sys.executable, "-m", "pytest", "-x", *tests, JAXLP_CPU_ISA=isa)
 
 
 if __name__ == "__main__":

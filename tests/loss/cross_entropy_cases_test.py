@@ -69,7 +69,7 @@ class CrossEntropyCasesTest(support.TestCase):
         self.assert_same(loss, [NAN, 0, NAN, NAN])
         self.assert_same(tangent, [NAN, 0, NAN, NAN])
         self.assert_same(gradient, [[NAN, NAN, 0], [0, 0, 0], [NAN, NAN, 0], [NAN, NAN, 0]])
-        for options in ({}, {"weights": 0.0}, {"label_smoothing": 1.0}, {"ignore_index": None}):
+        for options in ({}, {"weights": 1e-30}, {"label_smoothing": 1.0}, {"ignore_index": None}):
             label = -100 if "ignore_index" in options else 9
             self.assert_same(api.cross_entropy(logits[:1], [label], **options), NAN)
 

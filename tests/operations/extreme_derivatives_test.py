@@ -79,6 +79,12 @@ class ExtremeDerivativesTest(support.TestCase):
         _, found = jax.jvp(gradient, (F32.type([1, 0, LOWEST]),), (F32.type([4, 0, 0]),))
         np.testing.assert_allclose(found, [-0.42302, 0.42302, 0], rtol=1e-4)
 
+    @parameterized.product(api=APIS, dtype=[F32, np.float64])
+    def test_bad_label_reaches_a_class_that_has_underflowed(self, api, dtype):
+        with jax.enable_x64():  # In f64, the stand-ins run.
+            gradient = jax.grad(api.cross_entropy)(np.array([0, 1, LOWEST], dtype), 7)
+        self.assert_same(gradient, 3 * [np.nan])
+
     @each_function
     def test_derivative_in_a_tiny_or_huge_temperature(self, api, name):
         function, exact = FUNCTIONS[name]
