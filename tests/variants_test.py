@@ -33,7 +33,7 @@ class EachInstructionSetTest(support.TestCase):
         if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
             self.skipTest("this CPU lacks it, or the suite runs on it")
         # With XLA's default flags, these find the programs that `make test` has compiled.
-        command = sys.executable, "-m", "pytest", "-x", *kernel_tests_for(isa)
+        command = sys.executable, "-m", "pytest", "-x", "-nauto", *kernel_tests_for(isa)
         self.assert_succeeds(*command, JAXLP_CPU_ISA=isa, XLA_FLAGS="")
 
 

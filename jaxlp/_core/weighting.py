@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import mlir
 
 from jaxlp._core.arithmetic import added_up
-from jaxlp._core.composite import Composite
+from jaxlp._core.batch import Batch, Mapped
+from jaxlp._core.operation import Function, Operation
 from jaxlp._core.specs import resharded, spec_of
 from jaxlp._core.types import Arrays, Types
 
@@ -78,14 +80,17 @@ def _bilinear(left: Array, right: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ZeroWins(Composite):
+class _ZeroWins(Operation):
     """JAX could not transpose `_zero_wins`, because that compares a tangent with 0."""
 
     def result_types(self, types: Types) -> Types:
         return {"product": types["left"].update(weak_type=False)}
 
-    def parts(self, x: Arrays) -> Arrays:
-        return {"product": _zero_wins(x["left"], x["right"])}
+    def lowering(self, ctx: mlir.LoweringRuleContext, platform: str | None, x: Types) -> Function:
+        return lambda x: {"product": _zero_wins(**x)}
+
+    def batch(self, batch: Batch) -> Mapped:
+        return Mapped({"product": _bilinear(**batch.along(0))})
 
     def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         terms = [self(**x | {name: tangent})["product"] for name, tangent in dx.items()]

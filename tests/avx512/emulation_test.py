@@ -40,7 +40,8 @@ class KernelsTest(support.TestCase):
         tests = [f"{__file__}::StandInTest"]
         if isa not in native_instruction_sets():  # The suites run the others as they are.
             tests += variants_test.kernel_tests_for(isa)
-        self.assert_succeeds(sys.executable, "-m", "pytest", "-x", *tests, JAXLP_CPU_ISA=isa)
+        command = sys.executable, "-m", "pytest", "-x", "-nauto", *tests
+        self.assert_succeeds(*command, JAXLP_CPU_ISA=isa)
 
 
 if __name__ == "__main__":

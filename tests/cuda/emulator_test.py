@@ -55,7 +55,8 @@ class EmulatorTest(support.TestCase):
     def test_other_launch_plans(self, plan, selection):
         self.run_kernel_tests("emulator", f"SoftmaxTest and ({selection})", JAXLP_CUDA_PLAN=plan)
 
-    def test_under_sanitizers_in_another_order(self):
+    @parameterized.parameters(*support.KERNEL_TESTS)
+    def test_under_sanitizers_in_another_order(self, path):
         compiler = os.environ.get("CXX", "c++")
         runtimes = [
             self.assert_succeeds(compiler, f"-print-file-name={name}").strip()
@@ -66,7 +67,7 @@ class EmulatorTest(support.TestCase):
             "ASAN_OPTIONS": "detect_leaks=0",
             "JAXLP_EMULATOR_SEED": 2,
         }
-        self.run_kernel_tests("sanitized_emulator", INDEXING, **environment)
+        self.run_kernel_tests("sanitized_emulator", INDEXING, [path], **environment)
 
     @parameterized.parameters(
         ("barrier", "wrong result"),
