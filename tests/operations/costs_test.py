@@ -129,6 +129,9 @@ class ScratchTest(CostTestCase):
 
     @cases(JOBS, mappable)
     def test_vmap(self, job, argument):
+        widens = jax.__version_info__[:2] == (0, 11) and not support.product_kernels()
+        if widens and "_of_few_tokens" in self.id():  # docs/performance.md lists this loss.
+            self.skipTest("this XLA widens the logits' gradient for the head's product")
         # XLA gives all of that plain value to one library call, whose memory it does not report.
         is_hidden = "soft_targets" in self.id()
         for transformation in [gradients] if is_hidden else [value, gradients]:
