@@ -11,8 +11,9 @@ ALLOWANCES = {
     # Most second derivatives of a divergence are products of two small probabilities, so the median
     # element is a thousandth of the terms that cancel.
     "f32 higher derivative of a divergence": 4096,
-    # In the head's gradient the labels' terms are hundreds of times the median element, and in a
-    # Hessian product they cancel down to it.
+    # In the head's gradient the labels' terms are hundreds of times the median element. Two of them
+    # may cancel down to it, and in a Hessian product most do.
+    "f32 gradient of a head of many classes": 512,
     "f32 head of many classes": 4096,
     # The gradient of a weighted mean in a weight is a row's inner product less the mean's. In a bag
     # of one, the two cancel exactly.

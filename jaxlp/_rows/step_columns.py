@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import min_dim
 
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.signature import Shard
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, omit
@@ -69,6 +70,11 @@ def _read(shard: Shard, array: Array, rows: Array) -> Array:
 
 
 def _on_any_device(width: Split, flags: Array) -> Array:
-    """Each flag crosses as one bit."""
-    of_each = jax.lax.all_gather(jnp.packbits(flags), width.axes)
-    return jnp.unpackbits(of_each, axis=1, count=flags.size).any(0)
+    """Each flag crosses as one bit, to the device that combines its share of them, and back."""
+    devices = jax.lax.axis_size(width.axes)
+    words = ceil_div(flags.size, 32 * devices)
+    padded = jnp.pad(flags, (0, 32 * words * devices - flags.size))
+    shares = jnp.packbits(padded).view(jnp.uint32).reshape(devices, words)
+    of_each = jax.lax.all_to_all(shares, width.axes, split_axis=0, concat_axis=0)
+    combined = jax.lax.all_gather(jnp.bitwise_or.reduce(of_each), width.axes, tiled=True)
+    return jnp.unpackbits(combined.view(jnp.uint8), count=flags.size).astype(bool)

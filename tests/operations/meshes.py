@@ -141,13 +141,19 @@ class ShardingTestCase(support.TestCase):
     def assert_derivatives(self, actual, exact, arrays):
         """`actual` is from `derivatives`, and `exact` is a function as in mesh_oracle.py."""
         *first, products = mesh_oracle.derivatives(exact, *arrays)
+
+        def is_head(array):
+            return np.shape(array) == (CLASSES, DEPTH) and len(arrays[0]) == 3
+
         for found, expected in zip(*map(jax.tree.leaves, (actual[:3], first)), strict=True):
-            of_weights = np.shape(expected) == np.shape(arrays[2]) != ()  # Of a bag's ids.
-            allowance = "weights of a mean" if of_weights else None
+            allowance = None
+            if is_head(expected):
+                allowance = "f32 gradient of a head of many classes"
+            elif np.shape(expected) == np.shape(arrays[2]) != ():  # A weight for each id of a bag.
+                allowance = "weights of a mean"
             self.assert_close(np.ravel(found), np.ravel(expected), allowance=allowance)
         for found, expected in zip(*map(jax.tree.leaves, (actual[3], products)), strict=True):
-            is_head = expected.shape == (CLASSES, DEPTH) and len(arrays[0]) == 3
-            allowance = "f32 head of many classes" if is_head else "f32 higher derivative"
+            allowance = "f32 head of many classes" if is_head(expected) else "f32 higher derivative"
             self.assert_close(np.ravel(found), np.ravel(expected), allowance=allowance)
 
     def run_sharded(self, function, mesh, arrays, specs):
