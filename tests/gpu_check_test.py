@@ -146,6 +146,9 @@ class CallsTest(absltest.TestCase):
         self.assertSameElements(self.saved()["plans"]["n=1"], ["x", "y"])
 
     def test_a_kill_loses_no_failed_test_and_repeats_no_finished_one(self):
+        # The check's own pytest must not take itself for one of this suite's workers.
+        self.enterContext(mock.patch.dict(os.environ))
+        os.environ.pop("PYTEST_XDIST_WORKER", None)
         (self.folder / "three_test.py").write_text(THREE_TESTS)
         command = [*sanitizers.pytest(workers=1), f"--rootdir={self.folder}", self.folder]
         command += ["--override-ini=python_files=three_test.py"]

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import min_dim
 
-from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.signature import Shard
 from jaxlp._core.split import Split
 from jaxlp._core.types import Arrays, omit
@@ -72,7 +71,7 @@ def _read(shard: Shard, array: Array, rows: Array) -> Array:
 def _on_any_device(width: Split, flags: Array) -> Array:
     """Each flag crosses as one bit, to the device that combines its share of them, and back."""
     devices = jax.lax.axis_size(width.axes)
-    words = ceil_div(flags.size, 32 * devices)
+    words = flags.size // (32 * devices) + 1  # XLA cannot gather an empty array.
     padded = jnp.pad(flags, (0, 32 * words * devices - flags.size))
     shares = jnp.packbits(padded).view(jnp.uint32).reshape(devices, words)
     of_each = jax.lax.all_to_all(shares, width.axes, split_axis=0, concat_axis=0)
