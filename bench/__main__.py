@@ -28,6 +28,7 @@ from bench import (
     post_training,
     progress,
     published,
+    quantized,
     records,
     sampled,
     tables,
@@ -50,6 +51,7 @@ def _suite() -> Suite:
         | few_tokens.suite()
         | generating.suite()
         | masks.suite()
+        | quantized.suite()
         | embedding_bag.suite()
         | tables.suite()
     )

@@ -159,6 +159,7 @@ def prepare(workload: Workload, alone: bool = False) -> Field:
     arrays = jax.tree.map(
         lambda x: jax.dlpack.from_dlpack(x.int() if x.dtype == torch.long else x), tensors
     )
+    arrays = [workload.for_jax(*copy) for copy in arrays]
     peers = dict(workload.in_jax)
     ours = peers.pop("jaxlp")
     field = Field({"jaxlp": _in_jax(ours, arrays, workload)})

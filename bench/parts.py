@@ -1,10 +1,20 @@
 """The generated parts of the pages. One lies between `<!-- PART [FILE] -->` and `<!-- end -->`."""
 
+import functools
 import re
 from collections.abc import Callable
 
 from bench import markdown, raw, records
-from bench.published import BESIDE, EXACT, FEWER_SAMPLES, IN_SUMMARY, SAMPLED, Machine, Published
+from bench.published import (
+    BESIDE,
+    EXACT,
+    FEWER_SAMPLES,
+    IN_SUMMARY,
+    QUANTIZED,
+    SAMPLED,
+    Machine,
+    Published,
+)
 
 # Runs differ by about this factor, so a smaller lead is a tie.
 _TIE = 1.15
@@ -123,10 +133,10 @@ def _sampled(machine: Machine) -> str:
     return markdown.table(header, lines, text_columns=2)
 
 
-def _generating(machine: Machine) -> str:
+def _with_second_ratio(beside_each: dict[str, str], machine: Machine) -> str:
     marks = _marks(machine)
     lines = []
-    for start, other in BESIDE.items():
+    for start, other in beside_each.items():
         for name in (name for name in machine.rows if name.startswith(start)):
             row = machine.rows[name]
             peer, ratio = records.fastest_peer(row)
@@ -190,10 +200,11 @@ _OF_ALL: dict[str, Callable[[Published], str]] = {
 }
 _OF_ONE: dict[str, Callable[[Machine], str]] = {
     "batches": _batches,
-    "generating": _generating,
+    "generating": functools.partial(_with_second_ratio, BESIDE),
     "headlines": _headlines,
     "losses": _losses,
     "memory": _memory,
+    "quantized": functools.partial(_with_second_ratio, QUANTIZED),
     "sampled": _sampled,
     "sweep": _sweep,
 }

@@ -71,6 +71,8 @@ PRODUCT_ALONE = "jaxlp, the product alone"
 UNMASKED = "jaxlp without masks"
 BY_LOG_PROBS = "jaxlp by log_probs"
 BESIDE = {"draw,": BY_SORT, "draw from": PRODUCT_ALONE, "masked": UNMASKED, "take": BY_LOG_PROBS}
+IN_BF16 = "jaxlp in bf16"
+QUANTIZED = {"quantized": IN_BF16}
 _IN_SWEEP = re.compile(r"linear gradients, (\d+) x 768 x 50257")
 
 

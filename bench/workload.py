@@ -29,6 +29,7 @@ class Workload:
       in_place: the result takes the place of the first input.
       checked: takes from a JAX function's results the part that `exact` stands for.
       alternatives: other ways to lower the function named "jaxlp". They do not count as peers.
+      for_jax: makes the arguments of JAX's functions from the inputs, for types that tensors lack.
     """
 
     inputs: Sequence[Any]
@@ -40,6 +41,7 @@ class Workload:
     in_place: bool = False
     checked: Function = lambda results: results
     alternatives: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    for_jax: Function = lambda *inputs: list(inputs)
 
 
 # Workloads by name. Each is built only when its turn comes.

@@ -1,7 +1,7 @@
 """Tells which standard-library package a docstring comes from, by its words and its subject's name.
 
 Three features read two tables of a `TableSet`, and each step touches only the rows that it uses.
-The tables are f32, or bf16 with either way of rounding.
+The tables are f32, or bf16 with either way of rounding. The last are then served in int8.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import pathlib
 import re
 import sysconfig
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -98,9 +98,10 @@ def step(tables: jaxlp.TableSet, model: Model, batch: Batch, labels: Array) -> M
     return Model(tables.update(model.state, batch, d_pooled), heads)
 
 
-def held_out_accuracy(
+def train(
     ids: Batch, labels: np.ndarray, dtype: Any, stochastic: bool, epochs: int
-) -> float:
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The tables and the heads. The first quarter of the examples is held out."""
     optimizer = jaxlp.optim.adagrad(0.02, row_wise=True)
     rounding = "stochastic" if stochastic else "nearest"
     tables = jaxlp.TableSet(SHAPES, FEATURES, optimizer=optimizer, dtype=dtype, rounding=rounding)
@@ -113,12 +114,26 @@ def held_out_accuracy(
     }
     model = Model(tables.from_arrays(arrays), heads)
 
-    held = len(labels) // 4
-    for start in epochs * list(range(held, len(labels) - BATCH, BATCH)):
+    for start in epochs * list(range(len(labels) // 4, len(labels) - BATCH, BATCH)):
         examples = slice(start, start + BATCH)
         model = step(tables, model, part(ids, examples), labels[examples])
-    pooled = tables.lookup(model.state, part(ids, slice(held)), dtype=jnp.float32)
-    return float((logits(pooled, model.heads).argmax(-1) == labels[:held]).mean())
+    return tables.to_arrays(model.state), model.heads
+
+
+def held_out_accuracy(
+    tables: Mapping[str, Array | jaxlp.Quantized],
+    heads: dict[str, Array],
+    ids: Batch,
+    labels: np.ndarray,
+) -> float:
+    held = slice(len(labels) // 4)
+    pooled = {
+        name: jaxlp.embedding_bag(
+            tables[table], ids[name][held], mode=mode, padding_idx=-1, dtype=jnp.float32
+        )
+        for name, (table, mode) in FEATURES.items()
+    }
+    return float((logits(pooled, heads).argmax(-1) == labels[held]).mean())
 
 
 def main() -> None:
@@ -128,13 +143,21 @@ def main() -> None:
     ids, labels = load()
     largest = np.bincount(labels).max() / len(labels)
     print(f"{len(labels)} docstrings; the largest package has {largest:.1%}")
+
+    def report(name: str, tables: Mapping[str, Any], heads: dict[str, Array]) -> None:
+        accuracy = held_out_accuracy(tables, heads, ids, labels)
+        mebibytes = sum(table.nbytes for table in tables.values()) / 2**20
+        print(f"{name:18}{accuracy:.1%} held-out accuracy, {mebibytes:.0f} MiB of tables")
+
     for name, dtype, stochastic in (
         ("f32", jnp.float32, False),
         ("bf16, nearest", jnp.bfloat16, False),
         ("bf16, stochastic", jnp.bfloat16, True),
     ):
-        accuracy = held_out_accuracy(ids, labels, dtype, stochastic, epochs)
-        print(f"{name:18}{accuracy:.1%} held-out accuracy")
+        tables, heads = train(ids, labels, dtype, stochastic, epochs)
+        report(name, tables, heads)
+    served = {name: jaxlp.quantize(table, jnp.int8) for name, table in tables.items()}
+    report("served in int8", served, heads)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ At a model's input, `embedding` and `embedding_bag` look up rows of a table. `Ta
 At its output, `cross_entropy`, `log_probs`, `divergence`, `top_k` and `sample` take an array of
 logits, or a `Logits` that stands for hidden states and a head. `linear_cross_entropy` is short for
 the loss of such a `Logits`. `map_logits` does the same for a loss of your own, and `fisher_product`
-gives the Gauss-Newton product.
+gives the Gauss-Newton product. At either end, a `Quantized` stands for a frozen matrix in 8 or 4
+bits.
 
 All of them work under JAX's transformations, in forward and reverse mode. They compute in f32 and
 round once. A mistake in a shape, dtype or option raises an error, and a bad id or label gives NaN.
@@ -35,7 +36,17 @@ from jaxlp._loss import (
     sample,
     top_k,
 )
-from jaxlp._rows import Bags, TableSet, add_rows, embedding, embedding_bag, set_rows, take_rows
+from jaxlp._rows import (
+    Bags,
+    Quantized,
+    TableSet,
+    add_rows,
+    embedding,
+    embedding_bag,
+    quantize,
+    set_rows,
+    take_rows,
+)
 
 __version__ = "0.4.0"
 
@@ -44,6 +55,7 @@ __all__ = [
     "Bags",
     "LogProbs",
     "Logits",
+    "Quantized",
     "Sample",
     "TableSet",
     "add_rows",
@@ -57,6 +69,7 @@ __all__ = [
     "log_probs",
     "map_logits",
     "optim",
+    "quantize",
     "reference",
     "sample",
     "set_rows",

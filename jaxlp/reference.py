@@ -21,6 +21,7 @@ from jaxlp._loss.reference import (
 )
 from jaxlp._loss.reference_sample import sample
 from jaxlp._rows.reference import add_rows, embedding, embedding_bag, set_rows, take_rows
+from jaxlp._rows.reference_quantized import quantize
 from jaxlp._rows.reference_tables import TableSet
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_probs",
     "map_logits",
+    "quantize",
     "sample",
     "set_rows",
     "take_rows",

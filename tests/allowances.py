@@ -21,6 +21,8 @@ ALLOWANCES = {
     # The gradient through `max_norm` is a cotangent less its part along the row. Where the
     # cotangent lies nearly along the row, the two cancel.
     "across a limited row": 512,
+    # XLA adds the thousands of terms of a product in one chain, whose error grows with its length.
+    "long sums by XLA": 256,
     # The contract rounds the logits' gradient to 16 bits before the backward products. An element
     # is then a sum of rounded terms, which may be several times larger than itself.
     "products of a rounded gradient": 8,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jaxlp
 from examples import classify, policy, text, training, transformer
 from tests import support
 
@@ -75,14 +76,15 @@ class TrainingTest(support.TestCase):
         self.assertLess(ours[-1], ours[0] - 2)
         np.testing.assert_allclose(ours, plain, rtol=0.01)
 
-    def test_bf16_classifier_reaches_the_f32_accuracy(self):
-        ids, labels = classify.load()
-        wide = classify.held_out_accuracy(ids, labels, jnp.float32, False, epochs=10)
+    def test_classifier_reaches_the_f32_accuracy_in_bf16_and_int8(self):
+        data = classify.load()
+        wide = classify.held_out_accuracy(*classify.train(*data, jnp.float32, False, 10), *data)
         self.assertGreater(wide, 0.7)
-        # One standard error, on some 500 held-out docstrings, is 0.016.
-        self.assertGreater(
-            classify.held_out_accuracy(ids, labels, jnp.bfloat16, True, epochs=10), wide - 0.016
-        )
+        tables, heads = classify.train(*data, jnp.bfloat16, True, 10)
+        served = {name: jaxlp.quantize(table, jnp.int8) for name, table in tables.items()}
+        for each in (tables, served):
+            # One standard error, on some 500 held-out docstrings, is 0.016.
+            self.assertGreater(classify.held_out_accuracy(each, heads, *data), wide - 0.016)
 
 
 needs_finetune_group = absltest.skipUnless(
@@ -221,6 +223,13 @@ class RealModelsTest(support.TestCase):
         self.assertBetween(kept, 5, 60)  # A uniform choice would keep 61 of the best 64.
         self.assertLen(re.findall("ms a batch", output), 2)
         self.assertLen(re.findall("ms a step", output), 2)
+
+    def test_quantize(self):
+        sizes = "--model=distilbert/distilgpt2", "--windows=2", "--length=64"
+        output = self.assert_succeeds(sys.executable, "-m", "examples.quantize", *sizes)
+        found = dict(re.findall(r"^(.*?) +[\d.]+ MiB, perplexity (.*)", output, re.MULTILINE))
+        self.assertAlmostEqual(float(found["bf16"]) / float(found["f32"]), 1, delta=0.02)
+        self.assertLess(float(found["int8"]), float(found["int4 in blocks of 32"]))
 
     def test_finetune(self):
         sizes = "--steps=3", "--batch=2", "--length=32", "--iterations=8"

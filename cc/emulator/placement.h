@@ -13,6 +13,7 @@
 
 #include "cc/base/portable.h"
 #include "cc/emulator/simt.h"
+#include "cc/ffi/buffer_bytes.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxlp::emulator {
@@ -94,9 +95,9 @@ class PlacedBuffers {
         : placed(static_cast<XLA_FFI_Buffer*>(opaque)),
           original(static_cast<char*>(placed->data)),
           elements(xla::ffi::AnyBuffer(placed).element_count()),
-          bytes(xla::ffi::AnyBuffer(placed).size_bytes()) {}
+          bytes(ffi::BytesOf(xla::ffi::AnyBuffer(placed))) {}
 
-    size_t ElementBytes() const { return bytes / elements; }
+    size_t ElementBytes() const { return CeilDiv(bytes, elements); }
     std::string_view Original() const { return {original, bytes}; }
     std::string_view Placed() const { return {static_cast<char*>(placed->data), bytes}; }
     bool IsLike(const Buffer& other) const {

@@ -41,10 +41,10 @@ inline rows::Feature DecodeFeature(Operands& call, const rows::Side& table, int3
 // Each feature has three operands, and a value in each of three attributes.
 inline void DecodeFeatures(Operands& call, const xla::Dictionary& attributes, int32_t matrices,
                            rows::PoolArgs& args) {
-  using Numbers = xla::Span<const int64_t>;
-  const auto modes = Attribute<Numbers>(attributes, "modes");
-  const auto first_rows = Attribute<Numbers>(attributes, "first_rows");
-  const auto rows = Attribute<Numbers>(attributes, "rows");
+  using Integers = xla::Span<const int64_t>;
+  const auto modes = Attribute<Integers>(attributes, "modes");
+  const auto first_rows = Attribute<Integers>(attributes, "first_rows");
+  const auto rows = Attribute<Integers>(attributes, "rows");
   Require(first_rows.size() == modes.size() && rows.size() == modes.size(), "the attributes",
           "have a value for each feature");
   int64_t bags = 0, entries = 0;
@@ -68,25 +68,28 @@ inline rows::Stripes DecodeStripes(const xla::Dictionary& attributes, int32_t ro
   return {static_cast<int32_t>(bits), rows >> bits};
 }
 
-inline rows::Table DecodeTable(const Operand& table, const xla::Dictionary& attributes) {
+inline rows::Table DecodeTable(const Matrices& table, const xla::Dictionary& attributes) {
   rows::Side side = {};
-  side.dtype = table.FloatType();
-  side.rows = table.Leading(1);
-  side.rows_per_matrix = table.FromEnd(1);
-  side.width = table.FromEnd(0);
-  side.data = table.Matrix(side.dtype, side.rows, side.width);
+  side.dtype = table.Type();
+  side.rows = table.values.Leading(1);
+  side.rows_per_matrix = table.values.FromEnd(1);
+  side.width = table.values.FromEnd(0);
+  side.data = table.Floats(side.rows, side.width);
+  side.quantized = table.quantized;
   side.padding_id = Attribute<int64_t>(attributes, "padding_id");
+  const rows::Stripes stripes = DecodeStripes(attributes, side.rows_per_matrix);
+  Require(stripes.bits == 0 || !side.quantized.Exists(), "a quantized table", "have no stripes");
   return {side, Attribute<int64_t>(attributes, "elsewhere_id"),
-          Attribute<bool>(attributes, "linear") ? 0 : kNan,
-          DecodeStripes(attributes, side.rows_per_matrix)};
+          Attribute<bool>(attributes, "linear") ? 0 : kNan, stripes};
 }
 
 // All but the scratch.
 inline rows::PoolArgs DecodeBagsOfTable(Operands& call, const xla::Dictionary& attributes) {
-  const Operand table = call.Input("table"), shrinks = call.Input("shrinks");
+  const Matrices table(call, "table");
+  const Operand shrinks = call.Input("shrinks");
   rows::PoolArgs args = {};
   args.table = DecodeTable(table, attributes);
-  DecodeFeatures(call, attributes, table.Leading(2), args);
+  DecodeFeatures(call, attributes, table.values.Leading(2), args);
   if (shrinks.Size() > 0) {
     Require(args.features.size() == 1, "shrinks", "come with one feature");
     args.shrinks = DecodeScales(shrinks, args.features[0].bags.Slots());

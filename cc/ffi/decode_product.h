@@ -1,7 +1,7 @@
 // From a custom call to the arguments of a head's product.
 #pragma once
 
-#include "cc/ffi/operands.h"
+#include "cc/ffi/decode_quantized.h"
 #include "cc/loss/product/args.h"
 #include "cc/loss/product/plan.h"
 
@@ -19,14 +19,11 @@ struct MatrixShape {
   int32_t rows, columns;
 };
 
-inline void* DecodeMatrix(const Operand& matrix, MatrixShape shape) {
-  return matrix.Matrix(matrix.FloatType(), shape.rows, shape.columns);
-}
-
-inline loss::Factor DecodeFactor(const Operand& factor, MatrixShape shape,
+inline loss::Factor DecodeFactor(const Matrices& factor, MatrixShape shape,
                                  const xla::Dictionary& attributes, const char* rounding) {
-  return {DecodeMatrix(factor, shape), factor.FloatType(),
-          DecodeChoice(attributes, rounding, {DType::kF32, DType::kBF16, DType::kF16})};
+  return {factor.Floats(shape.rows, shape.columns), factor.Type(),
+          DecodeChoice(attributes, rounding, {DType::kF32, DType::kBF16, DType::kF16}),
+          factor.quantized};
 }
 
 inline loss::ProductArgs DecodeProduct(Operands& call, const xla::Dictionary& attributes) {
@@ -38,16 +35,16 @@ inline loss::ProductArgs DecodeProduct(Operands& call, const xla::Dictionary& at
   const bool makes_logits = args.result == Product::kLogits;
   const bool makes_head = args.result == Product::kHead;
 
-  const Operand left = call.Input("left");
-  const Operand right = call.Input("right");
+  const Matrices left(call.Input("left"));
+  const Matrices right = makes_head ? Matrices(call.Input("right")) : Matrices(call, "right");
   const Operand out = call.Output("out");
-  const Operand& head_array = makes_head ? out : right;
+  const Operand& head_array = makes_head ? out : right.values;
   const Operand addend = call.Input("addend");
   const Operand kept = call.Input("kept");
   const Operand class_limit = call.Input("class_limit");
   const Operand scale = call.Input("scale");
   args.class_start = call.Input("class_start").Optional<int32_t>(1);
-  args.tokens = left.Leading(1);
+  args.tokens = left.values.Leading(1);
   args.depth = head_array.FromEnd(args.head_transposed ? 1 : 0);
   args.width = head_array.FromEnd(args.head_transposed ? 0 : 1);
   Require(makes_logits || !args.class_start, "class_start", "be empty unless `out` is the logits");
@@ -62,7 +59,7 @@ inline loss::ProductArgs DecodeProduct(Operands& call, const xla::Dictionary& at
   const MatrixShape out_shape = results[static_cast<int>(args.result)];
   args.left = DecodeFactor(left, makes_logits ? hidden : logits, attributes, "round_left");
   args.right = DecodeFactor(right, makes_head ? hidden : head, attributes, "round_right");
-  args.out = DecodeMatrix(out, out_shape);
+  args.out = out.Matrix(out.FloatType(), out_shape.rows, out_shape.columns);
   args.out_dtype = out.FloatType();
 
   args.add = addend.Optional<float>(out.Size()) != nullptr;

@@ -2,26 +2,28 @@
 // jaxlp/_rows/sums/kernels.py.
 #pragma once
 
-#include "cc/ffi/operands.h"
+#include "cc/ffi/decode_quantized.h"
 #include "cc/rows/plan.h"
 #include "cc/rows/slots/args.h"
 
 namespace jaxlp::ffi {
 
 // Ids and weights are empty where they are left out. A side without ids has no axis of rows.
-inline rows::Side DecodeSide(const Operand& matrices, const Operand& ids, int32_t slots,
+inline rows::Side DecodeSide(const Matrices& source, const Operand& ids, int32_t slots,
                              int32_t width, int64_t padding_id) {
+  const Operand& matrices = source.values;
   const bool indexed = ids.Size() > 0;
   const int32_t count = matrices.Leading(indexed ? 2 : 1), rows = matrices.Leading(1);
   Require(count > 0 ? slots % count == 0 : slots == 0, "ids", "divide evenly among the matrices");
-  return {matrices.FloatType(),
-          matrices.Matrix(matrices.FloatType(), rows, width),
+  return {source.Type(),
+          source.Floats(rows, width),
           ids.Optional<int32_t>(slots),
           padding_id,
           rows,
           indexed ? matrices.FromEnd(1) : 1,
           slots / Max(count, 1),
-          width};
+          width,
+          source.quantized};
 }
 
 inline rows::Entry* DecodeEntries(Operands& call, int64_t count) {
@@ -40,8 +42,9 @@ inline rows::Scale* DecodeScales(const Operand& scales, int64_t count) {
 }
 
 inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attributes) {
-  const Operand table = call.Input("table"), ids = call.Input("ids"), out = call.Output("out");
-  const int32_t slots = ids.Leading(0), width = table.FromEnd(0);
+  const Matrices table(call, "table");
+  const Operand ids = call.Input("ids"), out = call.Output("out");
+  const int32_t slots = ids.Leading(0), width = table.values.FromEnd(0);
   rows::Side from =
       DecodeSide(table, ids, slots, width, Attribute<int64_t>(attributes, "padding_id"));
   // A lookup's value, unlike its tangent, has the stored row for padding and NaNs for bad ids.
@@ -53,10 +56,10 @@ inline rows::GatherArgs DecodeGather(Operands& call, const xla::Dictionary& attr
 }
 
 inline rows::DotArgs DecodeDot(Operands& call, const xla::Dictionary& attributes) {
-  const Operand left = call.Input("left"), right = call.Input("right");
+  const Matrices left(call, "left"), right(call.Input("right"));
   const Operand left_ids = call.Input("left_ids"), right_ids = call.Input("right_ids");
   const Operand out = call.Output("out");
-  const int32_t slots = out.Leading(0), width = left.FromEnd(0);
+  const int32_t slots = out.Leading(0), width = left.values.FromEnd(0);
   return {
       slots,
       DecodeSide(left, left_ids, slots, width, Attribute<int64_t>(attributes, "left_padding_id")),
@@ -73,12 +76,13 @@ inline rows::Partials DecodePartials(Operands& call, int32_t width, int words = 
   return {static_cast<float*>(partials.Matrix(DType::kF32, 2 * words * slices, width)), slices};
 }
 
-inline rows::Slots DecodeSlots(Operands& call, const xla::Dictionary& attributes) {
-  const Operand from = call.Input("from"), to = call.Output("to");
+inline rows::Slots DecodeSlots(const Matrices& from, Operands& call,
+                               const xla::Dictionary& attributes) {
+  const Matrices to(call.Output("to"));
   const Operand from_ids = call.Input("from_ids"), to_ids = call.Input("to_ids");
   const Operand weights = call.Input("weights");
   const int32_t count = Max(Max(from_ids.Leading(0), to_ids.Leading(0)), weights.Leading(0));
-  const int32_t width = from.FromEnd(0);
+  const int32_t width = from.values.FromEnd(0);
   rows::Slots slots = {};
   slots.count = count;
   slots.from =
@@ -93,12 +97,12 @@ inline rows::Slots DecodeSlots(Operands& call, const xla::Dictionary& attributes
 }
 
 inline rows::SumArgs DecodeSum(Operands& call, const xla::Dictionary& attributes) {
-  const rows::Slots slots = DecodeSlots(call, attributes);
+  const rows::Slots slots = DecodeSlots(Matrices(call, "from"), call, attributes);
   return {slots, call.Output("touched").Optional<uint8_t>(slots.to.rows)};
 }
 
 inline rows::AddArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes) {
-  const rows::Slots slots = DecodeSlots(call, attributes);
+  const rows::Slots slots = DecodeSlots(Matrices(call.Input("from")), call, attributes);
   const rows::Side& to = slots.to;
   const Operand table = call.Input("table"), seeds = call.Input("seeds");
   table.Matrix(to.dtype, to.rows, to.width);  // Checks its type and shape.
@@ -108,7 +112,7 @@ inline rows::AddArgs DecodeAdd(Operands& call, const xla::Dictionary& attributes
 }
 
 inline rows::SpreadArgs DecodeSpread(Operands& call, const xla::Dictionary& attributes) {
-  const rows::Slots slots = DecodeSlots(call, attributes);
+  const rows::Slots slots = DecodeSlots(Matrices(call.Input("from")), call, attributes);
   Require(slots.from.dtype == DType::kF32 && !slots.ascending, "from", "be f32, and in no order");
   const int64_t size = int64_t{slots.from.rows} * slots.from.width;
   // Each list of slots reads its own matrix of `from`.
@@ -116,10 +120,11 @@ inline rows::SpreadArgs DecodeSpread(Operands& call, const xla::Dictionary& attr
 }
 
 inline rows::ShrinkArgs DecodeShrink(Operands& call, const xla::Dictionary& attributes) {
-  const Operand table = call.Input("table"), ids = call.Input("ids");
+  const Matrices table(call, "table");
+  const Operand ids = call.Input("ids");
   const int32_t slots = ids.Leading(0);
   const int64_t padding_id = Attribute<int64_t>(attributes, "padding_id");
-  return {slots, DecodeSide(table, ids, slots, table.FromEnd(0), padding_id),
+  return {slots, DecodeSide(table, ids, slots, table.values.FromEnd(0), padding_id),
           Attribute<float>(attributes, "max_norm"), DecodeScales(call.Output("shrinks"), slots)};
 }
 

@@ -5,7 +5,8 @@
 #include <string>
 #include <type_traits>
 
-#include "cc/base/dtype.h"
+#include "cc/base/quantized.h"
+#include "cc/ffi/buffer_bytes.h"
 #include "cc/ffi/overlaps.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -57,10 +58,25 @@ class Operand {
     return DType::kF32;
   }
 
+  bool HoldsCodes() const {
+    const xla::DataType type = buffer_.element_type();
+    return type == xla::S8 || type == xla::S4 || type == xla::F8E4M3FN;
+  }
+
+  // Floats or codes, in any shape.
+  Numbers AnyNumbers() const {
+    const Storage storage = StorageType();
+    return {storage, static_cast<const uint8_t*>(Aligned(CeilDiv(BitsOf(storage), 8)))};
+  }
+
+  void RequireShape(int32_t rows, int32_t width) const {
+    Require(Leading(1) == rows && FromEnd(0) == width, name_, "match the other operands in shape");
+  }
+
   // `rows` x `width` floats of type `dtype`.
   void* Matrix(DType dtype, int32_t rows, int32_t width) const {
     Require(FloatType() == dtype, name_, "have the type of its primal");
-    Require(Leading(1) == rows && FromEnd(0) == width, name_, "match the other operands in shape");
+    RequireShape(rows, width);
     return Aligned(SizeOf(dtype));
   }
 
@@ -89,6 +105,15 @@ class Operand {
   }
 
  private:
+  Storage StorageType() const {
+    const xla::DataType type = buffer_.element_type();
+    if (type == xla::S8) return Storage::kInt8;
+    if (type == xla::S4) return Storage::kInt4;
+    if (type == xla::F8E4M3FN) return Storage::kFloat8;
+    if (FloatType() == DType::kF32) return Storage::kF32;
+    return FloatType() == DType::kBF16 ? Storage::kBF16 : Storage::kF16;
+  }
+
   int32_t Narrow(int64_t size) const {
     Require(size <= kMaxInt32, name_, "have at most 2^31 - 1 rows and columns");
     return static_cast<int32_t>(size);
@@ -138,7 +163,7 @@ class Operands {
  private:
   static Overlaps::Buffer Describe(const char* name, xla::AnyBuffer buffer) {
     return {name, buffer.untyped_data(), static_cast<int64_t>(buffer.element_count()),
-            static_cast<int64_t>(buffer.size_bytes())};
+            BytesOf(buffer)};
   }
 
   xla::RemainingArgs args_;

@@ -3,7 +3,7 @@
 // Each kernel works through a list of slots, and each slot names a row of one or two matrices.
 #pragma once
 
-#include "cc/base/dtype.h"
+#include "cc/base/quantized.h"
 
 namespace jaxlp::rows {
 
@@ -23,6 +23,7 @@ struct Side {
   int32_t rows_per_matrix;
   int32_t slots_per_matrix;
   int32_t width;
+  Quantized quantized = {};  // Takes the place of `data` in a source. `dtype` is then f32.
 
   JAXLP_INLINE bool IsStack() const { return rows != rows_per_matrix; }
 
@@ -47,6 +48,12 @@ struct Side {
   }
   JAXLP_INLINE int64_t RowBytes() const { return int64_t{width} * SizeOf(dtype); }
 };
+
+// `WithType` for a side that may be quantized.
+template <typename Visitor>
+auto WithSourceType(const Side& source, Visitor visit) {
+  return source.quantized.Exists() ? visit(AnyCode{}) : WithType(source.dtype, visit);
+}
 
 // A factor of about twice f32's range: a power of two, and the rest. Neither step overflows or
 // underflows unless the result does.

@@ -1,6 +1,7 @@
 // How threads cover the rows of a matrix.
 #pragma once
 
+#include "cc/cuda/quantized.h"
 #include "cc/cuda/team.h"
 #include "cc/rows/plan.h"
 
@@ -17,7 +18,13 @@ class PackSizes {
   PackSizes And(const void* data, int element_bytes) const {
     return PackSizes(columns_ | AddressOf(data) % kPackBytes / element_bytes);
   }
-  PackSizes And(const rows::Side& side) const { return And(side.data, SizeOf(side.dtype)); }
+  PackSizes And(const rows::Side& side) const {
+    return side.quantized.Exists() ? And(side.quantized) : And(side.data, SizeOf(side.dtype));
+  }
+  PackSizes And(const Quantized& matrix) const {
+    const int32_t offset = AddressOf(matrix.codes.data) % kPackBytes * 8;
+    return PackSizes(columns_ | matrix.run | offset / BitsOf(matrix.codes.storage));
+  }
   PackSizes And(const rows::Partials& partials) const { return And(partials.data, sizeof(float)); }
 
   // `size` is a power of two.
@@ -38,6 +45,24 @@ void WithTypeAndPackSize(DType dtype, PackSizes sizes, Visitor visit) {
     if (sizes.Has(4)) return visit(type, Count<4>{});
     return visit(type, Count<1>{});
   });
+}
+
+// The same for a source, which may be quantized. A thread then takes `kMost` elements, or one.
+template <int kMost = 8, typename Visitor>
+void WithSourceAndPackSize(const rows::Side& source, PackSizes sizes, Visitor visit) {
+  if (!source.quantized.Exists()) return WithTypeAndPackSize<kMost>(source.dtype, sizes, visit);
+  if (sizes.Has(kMost)) return visit(AnyCode{}, Count<kMost>{});
+  visit(AnyCode{}, Count<1>{});
+}
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<T, N> LoadFrom(const rows::Side& source, int32_t row,
+                                               uint32_t column) {
+  if constexpr (std::is_same_v<T, AnyCode>) {
+    return Pack<T, N>::Load(source.quantized, row, column);
+  } else {
+    return Pack<T, N>::Load(source.At<T>(row) + column);
+  }
 }
 
 // The N elements from `index` on, of an array that the kernel may also write.

@@ -80,7 +80,7 @@ class Check(NamedTuple):
         called = set(re.findall(r'custom_call_target="(jaxlp_\w+)"', compiled.as_text() or ""))
         if on_kernels and self.target not in called:
             raise AssertionError("The program does not make this custom call.")
-        results = jax.tree.leaves(compiled(*inputs))
+        results = jax.tree.leaves(program(*inputs))  # On jax 0.10, `compiled` refuses int4.
         try:
             for actual, exact in zip(results, jax.tree.leaves(trial.exact), strict=True):
                 _compare(np.asarray(actual), exact, trial.roundings)

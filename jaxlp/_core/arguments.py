@@ -79,12 +79,15 @@ def are_floats(*dtypes: DTypeLike | None) -> bool:
     return all(dtype is None or np.dtype(dtype) in FLOATS for dtype in dtypes)
 
 
-def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+def is_dtype_among(dtype: DTypeLike, dtypes: Sequence[np.dtype]) -> bool:
     try:
-        known = np.dtype(dtype) in FLOATS
+        return np.dtype(dtype) in dtypes
     except TypeError:
-        known = False
-    if not known:
+        return False
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    if not is_dtype_among(dtype, FLOATS):
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {dtype}")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
@@ -141,11 +144,15 @@ def parameter(name: str, value: Data) -> Array:
 
 def matrix(name: str, value: Data) -> Array:
     array = parameter(name, value)
+    check_is_matrix(name, array)
+    return array
+
+
+def check_is_matrix(name: str, array: Array) -> None:
     if array.ndim != 2:
         raise ValueError(f"{name} must be a matrix; got shape {array.shape}")
     check_count(name, array.shape[0], "rows")
     check_count(name, array.shape[1], "columns")
-    return array
 
 
 def _scalar(name: str, value: object, kind: type, described: str) -> object:

@@ -41,6 +41,10 @@ def record(cls: type[Record]) -> type[Record]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
+class Constant:
+    """The base of a record that is never differentiated. Its tangent is None, as one array's is."""
+
+
 @record
 class Paired(Generic[Record]):
     primal: Record
@@ -54,7 +58,9 @@ def named(arrays: object) -> dict[str, Any]:
 def rebuilt(like: Record, values: Mapping[str, object]) -> Record:
     """A record with the structure of `like`, and None wherever `values` lacks a name."""
     filled = jax.tree.map_with_path(lambda path, _: values.get(_name(path)), like)
-    return jax.tree.map(_without_gaps, filled, is_leaf=lambda node: isinstance(node, dict))
+    return jax.tree.map(
+        _without_gaps, filled, is_leaf=lambda node: isinstance(node, dict | Constant)
+    )
 
 
 def names_of(arrays: Record) -> Record:
@@ -84,8 +90,14 @@ def without(arrays: Record, like: object) -> Record:
     return rebuilt(arrays, omit(named(arrays), named(like)))
 
 
+def without_constants(arrays: Record) -> Record:
+    return jax.tree.map(lambda x: None if _is_constant(x) else x, arrays, is_leaf=_is_constant)
+
+
 def floats_of(arrays: Record) -> Record:
-    return rebuilt(arrays, {name: x for name, x in named(arrays).items() if is_float(x.dtype)})
+    """Those that can have a derivative."""
+    others = named(without_constants(arrays))
+    return rebuilt(arrays, {name: x for name, x in others.items() if is_float(x.dtype)})
 
 
 def nonzero(tangents: Record) -> Record:
@@ -142,7 +154,13 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 
 def _without_gaps(node: object) -> object:
-    return {n: x for n, x in node.items() if x is not None} if isinstance(node, dict) else node
+    if isinstance(node, dict):
+        return {name: x for name, x in node.items() if x is not None}
+    return None if _is_constant(node) and is_empty(node) else node
+
+
+def _is_constant(node: object) -> bool:
+    return isinstance(node, Constant)
 
 
 def _children(node: object) -> tuple[list[Any], Any]:

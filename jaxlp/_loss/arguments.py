@@ -18,8 +18,12 @@ from jaxlp._core.types import F64, Size, is_float, is_symbolic
 from jaxlp._loss.dense import Dense
 from jaxlp._loss.head.head import AnyLogits, Head
 from jaxlp._loss.head.sampled import is_sampled
-from jaxlp._loss.logits import Logits, check_matrix, checked, only_floats, unsampled
+from jaxlp._loss.head_arguments import check_head_matrix
+from jaxlp._loss.logits import Logits, checked, only_floats, unsampled
 from jaxlp._loss.tokens import Passed, Tokens
+from jaxlp._rows.quantized import Quantized
+
+_CONSTANTS = ("key", "allowed", "excluded")
 
 
 class Keywords(TypedDict, total=False):
@@ -103,8 +107,8 @@ def check_loss(
     )
 
 
-def check_head(hidden: Data, head: Data, **options: Any) -> Logits:
-    return Logits(hidden, check_matrix(head), **options)
+def check_head(hidden: Data, head: Data | Quantized, **options: Any) -> Logits:
+    return Logits(hidden, check_head_matrix(head), **options)
 
 
 def check_log_probs(
@@ -186,6 +190,9 @@ def check_fisher_product(
     mask: Data | None,
     vocab_axis_name: Hashable | None,
 ) -> Tokens:
+    head = getattr(logits, "head", None)
+    if isinstance(head, Quantized) and isinstance(tangent, Logits):
+        tangent = dataclasses.replace(tangent, head=head)  # It is a constant, and has no tangent.
     sides = (
         checked(unsampled(logits), vocab_axis_name),
         checked(only_floats(tangent), vocab_axis_name, "tangent"),
@@ -204,6 +211,28 @@ def check_fisher_product(
     reduction = arguments.choice("reduction", reduction, "sum", "mean")
     passed = per_token(sides[0], temperature, mask, weights)
     return tokens_of(sides, passed, reduction=reduction)
+
+
+def as_gradient_of(value: Any, gradient: AnyLogits) -> Any:
+    """The gradient of checked logits, in the form of `value` again."""
+    if not isinstance(value, Logits):
+        return gradient.rows
+
+    def zeros(constant: Array) -> Array | np.ndarray:
+        if is_float(getattr(constant, "dtype", int)):
+            return jnp.zeros_like(constant)
+        return np.zeros(np.shape(constant), jax.dtypes.float0)
+
+    found = {name: jax.tree.map(zeros, getattr(value, name)) for name in _CONSTANTS}
+    if isinstance(gradient, Head):
+        is_frozen = isinstance(value.head, Quantized)
+        found["head"] = jax.tree.map(zeros, value.head) if is_frozen else gradient.matrix
+        found["bias"] = gradient.bias
+        if value.low_rank is not None:
+            found["low_rank"] = jax.tree.unflatten(
+                jax.tree.structure(value.low_rank), jax.tree.leaves(gradient.low_rank)
+            )
+    return dataclasses.replace(value, x=gradient.rows, **found)
 
 
 def check_map_logits(

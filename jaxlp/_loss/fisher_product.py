@@ -14,12 +14,12 @@ from jaxlp._core.loop.body import Chunk
 from jaxlp._core.loop.loop import in_chunks
 from jaxlp._core.records import floats_of, jvp_of, nonzero, overlaid
 from jaxlp._core.sharding.specs import resharded, spec_of
-from jaxlp._loss.arguments import check_fisher_product
+from jaxlp._loss.arguments import as_gradient_of, check_fisher_product
 from jaxlp._loss.dense import Dense, Gradient
 from jaxlp._loss.function import PerToken, RowFunction, Sides, where_kept
 from jaxlp._loss.head.body import Applying, Inputs
 from jaxlp._loss.head.head import AnyLogits
-from jaxlp._loss.logits import Logits, like
+from jaxlp._loss.logits import Logits
 from jaxlp._loss.softmax.distribution import Distribution
 from jaxlp._loss.softmax.gradients import in_two_passes
 from jaxlp._loss.softmax.operations import softmax
@@ -73,7 +73,7 @@ def fisher_product(
       [[ 0.25 -0.25]]
     """
     arguments = logits, tangent, temperature, reduction, weights, mask, vocab_axis_name
-    return like(logits, _product(check_fisher_product(*arguments)))
+    return as_gradient_of(logits, _product(check_fisher_product(*arguments)))
 
 
 @compiled()
@@ -169,5 +169,5 @@ class _WithTangent(Applying):
 
     def sides(self, chunk: Chunk, x: Inputs) -> Sides:
         head, tangent = self.on_shard(chunk, x)
-        _, d_logits = jvp_of(lambda moved: moved.logits(chunk, x.kept), head, tangent)
+        _, d_logits = jvp_of(lambda moved: moved.logits(chunk, x.kept), head, floats_of(tangent))
         return self.side(chunk, x, 0), dataclasses.replace(d_logits, masks=None)

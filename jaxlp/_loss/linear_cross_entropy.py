@@ -9,12 +9,13 @@ from jaxlp._core.arguments import Data
 from jaxlp._loss.arguments import LinearKeywords, check_head
 from jaxlp._loss.cross_entropy import cross_entropy
 from jaxlp._loss.results import Aux, Loss
+from jaxlp._rows.quantized import Quantized
 
 
 @overload
 def linear_cross_entropy(
     hidden: Data,
-    head: Data,
+    head: Data | Quantized,
     labels: Data,
     *,
     return_aux: Literal[False] = False,
@@ -23,7 +24,7 @@ def linear_cross_entropy(
 @overload
 def linear_cross_entropy(
     hidden: Data,
-    head: Data,
+    head: Data | Quantized,
     labels: Data,
     *,
     return_aux: Literal[True],
@@ -31,11 +32,16 @@ def linear_cross_entropy(
 ) -> tuple[Array, Aux]: ...
 @overload
 def linear_cross_entropy(
-    hidden: Data, head: Data, labels: Data, *, return_aux: bool, **options: Unpack[LinearKeywords]
+    hidden: Data,
+    head: Data | Quantized,
+    labels: Data,
+    *,
+    return_aux: bool,
+    **options: Unpack[LinearKeywords],
 ) -> Loss: ...
 def linear_cross_entropy(
     hidden: Data,
-    head: Data,
+    head: Data | Quantized,
     labels: Data,
     *,
     bias: Data | None = None,
@@ -70,8 +76,8 @@ def linear_cross_entropy(
 
     Args:
       hidden: `[..., D]` floats, the hidden state of each token.
-      head: `[V, D]` or `[D, V]` floats. It may be in f32 beside 16-bit hidden states, and then gets
-        an f32 gradient.
+      head: `[V, D]` or `[D, V]` floats, or a `Quantized`. It may be in f32 beside 16-bit hidden
+        states, and then gets an f32 gradient.
       labels: `[...]` integers, or `[..., V]` soft targets.
       bias: `[V]` floats to add to the logits. `logit_scale` and `temperature` scale them too.
       layout: `"vd"` for a `[V, D]` head such as an embedding table, or `"dv"` for a `[D, V]` head

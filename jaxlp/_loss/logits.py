@@ -22,13 +22,15 @@ from jaxlp._loss.dense import Dense
 from jaxlp._loss.function import PerToken, RowFunction, Sides
 from jaxlp._loss.head.body import Inputs
 from jaxlp._loss.head.head import AnyLogits, Head, Sampling
-from jaxlp._loss.head.kernel import Projection
+from jaxlp._loss.head.operands import Projection
 from jaxlp._loss.head.sampled import applying
 from jaxlp._loss.head.sparsify import MOST_SLOTS
+from jaxlp._loss.head_arguments import check_head_arrays, check_low_rank
 from jaxlp._loss.indexing import token_index
 from jaxlp._loss.mask_arguments import check_masks, cut_masks, ids_of_tokens
 from jaxlp._loss.shaping import Shaping
 from jaxlp._loss.take import take
+from jaxlp._rows.quantized import Quantized, read_dtype
 
 _Value = TypeVar("_Value")
 _STATIC = {"static": True}
@@ -48,13 +50,14 @@ class Logits:
     `excluded` masks a class. With a head, the functions make `z` for a chunk of tokens at a time,
     and only `dense` holds all of it. The products take `x`'s dtype and accumulate in f32.
 
-    The attributes other than arrays and `key` are static, so they cannot be traced. The masks and
-    the key are not floats, so a gradient in a whole `Logits` that has them needs `allow_int=True`.
+    The attributes other than arrays and `key` are static, so they cannot be traced. Masks, keys and
+    quantized values are not floats, so a gradient in a whole `Logits` that has them needs
+    `allow_int=True`.
 
     Attributes:
       x: `[..., V]` logits, or `[..., D]` hidden states if there is a head.
-      head: `[V, D]` or `[D, V]` floats. It may be in f32 beside 16-bit hidden states, and then gets
-        an f32 gradient.
+      head: `[V, D]` or `[D, V]` floats, or a `Quantized`. It may be in f32 beside 16-bit hidden
+        states, and then gets an f32 gradient.
       bias: `[V]` floats, which need a head. `logit_scale` and a temperature scale them too.
       layout: `"vd"` for a `[V, D]` head such as an embedding table, or `"dv"` for a `[D, V]` head
         such as the kernel of a Flax `Dense` layer.
@@ -75,6 +78,8 @@ class Logits:
       excluded: `[..., M]` integers, which broadcast to the tokens. They are classes to mask.
         Negative ids are padding, and an id past the classes makes its row NaN. Inside `shard_map`,
         both masks refer to the whole vocabulary, and are equal on the devices that split it.
+      low_rank: A pair `(u, b)` of floats, which adds `u @ b.T` to the head's product. `u` is
+        `[..., r]`, and `b` is `[V, r]` or `[r, V]` like the head. For LoRA, `u` is `x @ a`.
 
     Example:
       >>> hidden, head = jnp.ones((1, 2)), jnp.eye(3, 2)
@@ -86,7 +91,7 @@ class Logits:
     """
 
     x: Data
-    head: Data | None = None
+    head: Data | Quantized | None = None
     _: dataclasses.KW_ONLY
     bias: Data | None = None
     layout: str = dataclasses.field(default="vd", metadata=_STATIC)
@@ -98,6 +103,7 @@ class Logits:
     key: Array | None = None
     allowed: Data | None = None
     excluded: Data | None = None
+    low_rank: tuple[Data, Data] | None = None
 
     def __post_init__(self) -> None:
         # The arrays are checked when they are used, since JAX puts other things in their place.
@@ -139,9 +145,12 @@ class Logits:
 
     def __getitem__(self, index: Any) -> "Logits":
         """Cuts the tokens by integers, slices, `...` and `None`, as in `logits[:, :-1]`."""
-        rows, tokens = self._arrays().rows, token_index(index, self.shape)
-        masks = cut_masks(self.allowed, self.excluded, rows, tokens)
-        return dataclasses.replace(self, x=rows[tokens], **vars(masks))
+        arrays, tokens = self._arrays(), token_index(index, self.shape)
+        masks = cut_masks(self.allowed, self.excluded, arrays.rows, tokens)
+        cut = dataclasses.replace(self, x=arrays.rows[tokens], **vars(masks))
+        if self.low_rank is None or isinstance(arrays, Dense):
+            return cut
+        return dataclasses.replace(cut, low_rank=(arrays.thin.hidden[tokens], self.low_rank[1]))
 
     __iter__ = None  # Python would otherwise iterate by indexing.
 
@@ -227,29 +236,20 @@ def checked(
         masks = check_masks(logits.allowed, logits.excluded, values, own)
         return Dense(values, own, shaping, logits.chunk_size, masks=masks)
 
-    hidden, matrix, bias = _check_head(logits.x, logits.head, logits.bias, logits.layout)
-    any_f64 = any(array.dtype == F64 for array in jax.tree.leaves((hidden, matrix, bias)))
+    hidden, matrix, bias = check_head_arrays(logits.x, logits.head, logits.bias, logits.layout)
+    low_rank = check_low_rank(logits.low_rank, hidden, matrix, logits.layout)
+    arrays = jax.tree.leaves((hidden, matrix, bias, low_rank))
+    any_f64 = any(array.dtype == F64 for array in arrays)
     # The products are traced later, when this setting may have ended.
     precision = setting("jax_default_matmul_precision") or "default"
     projection = Projection(
-        logits.layout, F64 if any_f64 else hidden.dtype, matrix.dtype, precision
+        logits.layout, F64 if any_f64 else hidden.dtype, read_dtype(matrix), precision
     )
     own = classes(matrix.shape[projection.class_axis])
-    sampling = _sampling(logits, hidden, matrix, own.total)
+    sampling = _sampling(logits, hidden, varying_axes(hidden, *jax.tree.leaves(matrix)), own.total)
     masks = check_masks(logits.allowed, logits.excluded, hidden, own)
-    return Head(hidden, matrix, bias, projection, own, shaping, logits.chunk_size, sampling, masks)
-
-
-def like(value: Any, logits: AnyLogits) -> Any:
-    """A gradient of checked logits, in the form of `value` again."""
-    if not isinstance(value, Logits):
-        return logits.rows
-    constants = {name: getattr(value, name) for name in ("key", "allowed", "excluded")}
-    zeros = jax.tree.map(lambda array: np.zeros(np.shape(array), jax.dtypes.float0), constants)
-    if isinstance(logits, Dense):
-        return dataclasses.replace(value, x=logits.values, **zeros)
-    return dataclasses.replace(
-        value, x=logits.hidden, head=logits.matrix, bias=logits.bias, **zeros
+    return Head(
+        hidden, matrix, bias, projection, own, shaping, logits.chunk_size, sampling, masks, low_rank
     )
 
 
@@ -274,6 +274,8 @@ def _check_array(name: str, logits: Logits) -> Array:
         raise ValueError(f"{name} must have shape [..., V] with V > 0; got {array.shape}")
     if logits.bias is not None:
         raise ValueError("bias needs a head; without one, add it to the logits")
+    if logits.low_rank is not None:
+        raise ValueError("low_rank needs a head; without one, add its product to the logits")
     return array
 
 
@@ -286,13 +288,15 @@ def _check_sampling(logits: Logits) -> None:
         raise ValueError("gradient_samples needs a head; the gradient of an array is always exact")
 
 
-def _sampling(logits: Logits, hidden: Array, matrix: Array, classes: Size) -> Sampling | None:
+def _sampling(
+    logits: Logits, hidden: Array, varying: frozenset[Hashable], classes: Size
+) -> Sampling | None:
     count = logits.gradient_samples
     if count is None or logits.key is None:
         return None
     key = arguments.prng_key(logits.key)
     # Each copy of the logits would add its own estimate to the gradient.
-    if others := sorted(varying_axes(key) - varying_axes(hidden, matrix), key=str):
+    if others := sorted(varying_axes(key) - varying, key=str):
         raise ValueError(
             f"key must be the same along the mesh axes {others}, as the hidden states and head are"
         )
@@ -310,39 +314,6 @@ def _bits_for_each_token(key: Array, hidden: Array) -> Array:
     sharding = out_sharding(spec_of(hidden)[:-1], hidden) if has_mesh else None
     own = jax.random.clone(key)  # One `Logits` may go into several calls.
     return jax.random.bits(own, hidden.shape[:-1], jnp.uint32, out_sharding=sharding)
-
-
-def check_matrix(head: Data) -> Array:
-    shape = getattr(head, "shape", ())
-    if len(shape) > 2:
-        raise ValueError(
-            f"head must be a matrix; got shape {shape}. A model under vmap returns a copy "
-            "of its head for each example. Map only the hidden states, and then make the Logits."
-        )
-    return arguments.matrix("head", head)
-
-
-def _check_head(
-    hidden: Data, head: Data, bias: Data | None, layout: str
-) -> tuple[Array, Array, Array | None]:
-    hidden = arguments.float_array("hidden", hidden)
-    head = check_matrix(head)
-    classes, depth = head.shape if layout == "vd" else head.shape[::-1]
-    if classes == 0:
-        raise ValueError(f"head must have at least one class; got shape {head.shape}")
-    if hidden.shape[-1:] != (depth,):
-        fits_transposed = hidden.shape[-1:] == (classes,)
-        remedy = f". Did you mean layout={layout[::-1]!r}?" if fits_transposed else ""
-        raise ValueError(
-            f"hidden must have shape [..., {depth}] for a head of shape {head.shape} and "
-            f"layout {layout!r}; got {hidden.shape}{remedy}"
-        )
-    if bias is None:
-        return hidden, head, None
-    bias = arguments.parameter("bias", bias)
-    if bias.shape != (classes,):
-        raise ValueError(f"bias must have shape ({classes},); got {bias.shape}")
-    return hidden, head, bias
 
 
 def _real_classes(vocabulary: Split, num_classes: int | None) -> Split:

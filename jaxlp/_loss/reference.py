@@ -26,7 +26,7 @@ from jaxlp._core.arithmetic import (
     times,
 )
 from jaxlp._core.records import floats_of, omit, overlaid, pick
-from jaxlp._core.sharding.specs import out_sharding, plainly_typed, resharded, spec_of
+from jaxlp._core.sharding.specs import out_sharding, resharded, spec_of
 from jaxlp._core.types import Size, sum_dtype
 from jaxlp._core.weighting import factored
 from jaxlp._loss import arguments
@@ -36,6 +36,8 @@ from jaxlp._loss.logits import Logits
 from jaxlp._loss.results import Aux, LogProbs, Loss
 from jaxlp._loss.tokens import Tokens
 from jaxlp._loss.users_function import UsersFunction
+from jaxlp._rows.quantized import Quantized
+from jaxlp._rows.reference_quantized import as_floats
 
 
 @specifies(_loss.cross_entropy)
@@ -44,7 +46,7 @@ def cross_entropy(logits: Logits | Data, labels: Data, **keywords: Any) -> Loss:
 
 
 @specifies(_loss.linear_cross_entropy)
-def linear_cross_entropy(hidden: Data, head: Data, **keywords: Any) -> Loss:
+def linear_cross_entropy(hidden: Data, head: Data | Quantized, **keywords: Any) -> Loss:
     names = [field.name for field in dataclasses.fields(Logits) if field.kw_only]
     logits = arguments.check_head(hidden, head, **pick(keywords, names))
     return cross_entropy(logits, **omit(keywords, names))
@@ -68,11 +70,7 @@ def top_k(**keywords: Any) -> tuple[Array, Array]:
 @specifies(_loss.fisher_product)
 def fisher_product(logits: Logits | Data, **keywords: Any) -> Logits | Array:
     found = _fisher_product(arguments.check_fisher_product(logits, **keywords))
-    if not isinstance(logits, Logits):
-        return found.rows
-    constants = jax.tree.leaves((logits.key, logits.allowed, logits.excluded))
-    zeros = [np.zeros(np.shape(array), jax.dtypes.float0) for array in constants]
-    return jax.tree.unflatten(jax.tree.structure(logits), [*jax.tree.leaves(found), *zeros])
+    return arguments.as_gradient_of(logits, found)
 
 
 @specifies(_loss.map_logits)
@@ -129,7 +127,7 @@ def _fisher_product(tokens: Tokens) -> AnyLogits:
         return plain_softmax(overlaid(logits, moved), tokens).surprise
 
     floats = floats_of(logits)
-    direction = jax.tree.unflatten(jax.tree.structure(floats), jax.tree.leaves(tangent))
+    direction = jax.tree.unflatten(jax.tree.structure(floats), jax.tree.leaves(floats_of(tangent)))
     found, slopes = jax.jvp(surprise, (floats,), (direction,))
     weights = resharded(tokens.weights(tokens.reduction), spec_of(found)[:-1])
     _, pull = jax.vjp(surprise, floats)
@@ -286,7 +284,7 @@ def _unshaped(logits: AnyLogits, kept: Array) -> Array:
     if isinstance(logits, Dense):
         return rows
     projection = logits.projection
-    head = plainly_typed(logits.matrix)
+    head = as_floats(logits.matrix)
     real = logits.classes.is_real(head.shape, projection.class_axis)
     head = _rounded(jnp.where(real, head, 0).astype(logits.wide), projection.dtype)
     found = jnp.einsum(
@@ -296,6 +294,12 @@ def _unshaped(logits: AnyLogits, kept: Array) -> Array:
         precision=projection.precision,
         out_sharding=out_sharding(spec_of(rows)[:-1], rows, head),
     )
+    if logits.low_rank is not None:
+        u = resharded(
+            _rounded(logits.thin.hidden.astype(logits.wide), projection.dtype),
+            (*spec_of(rows)[:-1], None),
+        )
+        found += _unshaped(dataclasses.replace(logits.thin, hidden=u), kept)
     if logits.bias is None:
         return found
     bias = resharded(logits.bias).astype(logits.wide)

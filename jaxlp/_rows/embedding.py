@@ -14,13 +14,14 @@ from jaxlp._core.types import sum_dtype
 from jaxlp._rows.bags.operations import Pool, TableBags
 from jaxlp._rows.bags.scaling import limit_norm, scale_tangent
 from jaxlp._rows.lookup import Lookup, check_lookup
+from jaxlp._rows.quantized import Matrices, Quantized
 from jaxlp._rows.slots import own_ids
 from jaxlp._rows.sums.operations import Gather
 from jaxlp._rows.types import PADDING, Feature, Side, Source
 
 
 def embedding(
-    table: Data,
+    table: Data | Quantized,
     ids: Data,
     *,
     dtype: DTypeLike | None = None,
@@ -40,7 +41,7 @@ def embedding(
     dtype. So an f32 table that is read in bf16 gets a gradient that never met a 16-bit sum.
 
     Args:
-      table: `[V, D]` floats.
+      table: `[V, D]` floats, or a `Quantized`.
       ids: Integers of any shape.
       dtype: The dtype of the result, by default the table's. Only the rows that are read are cast.
       padding_idx: An id whose row is a constant, with a tangent and gradient of zero. It reads its
@@ -76,12 +77,12 @@ def embedding(
 
 
 @compiled("lookup")
-def _embed(table: Array, ids: Array, lookup: Lookup) -> Array:
+def _embed(table: Matrices, ids: Array, lookup: Lookup) -> Array:
     look_up = _gathered if lookup.max_norm is None else _limited_in_one_call
     return placed(look_up(lookup, table, lookup.agreed(ids)), lookup.sharding)
 
 
-def _gathered(lookup: Lookup, table: Array, ids: Array) -> Array:
+def _gathered(lookup: Lookup, table: Matrices, ids: Array) -> Array:
     """Gathers the rows, and then applies the options to them."""
     vocabulary = lookup.vocabulary
     is_scaled = lookup.max_norm is not None or lookup.scale_grad_by_freq
@@ -103,7 +104,7 @@ def _gathered(lookup: Lookup, table: Array, ids: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _limited_in_one_call(lookup: Lookup, table: Array, ids: Array) -> Array:
+def _limited_in_one_call(lookup: Lookup, table: Matrices, ids: Array) -> Array:
     """The value of `_gathered` with `max_norm`, as bags of one, which need no f32 copy of rows."""
     own = own_ids(lookup.vocabulary, ids, lookup.padding_id, read_padding=True)
     pool = Pool(Side(PADDING), lookup.dtype, lookup.max_norm)
@@ -112,7 +113,7 @@ def _limited_in_one_call(lookup: Lookup, table: Array, ids: Array) -> Array:
 
 @_limited_in_one_call.defjvp
 def _limited_jvp(
-    lookup: Lookup, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+    lookup: Lookup, primals: tuple[Matrices, Array], tangents: tuple[Matrices, Array]
 ) -> tuple[Array, Array]:
     (table, ids), (d_table, _) = primals, tangents
     return jax.jvp(lambda table: _gathered(lookup, table, ids), (table,), (d_table,))

@@ -14,12 +14,13 @@ from jaxlp._rows.bags.operations import Pool, TableBags
 from jaxlp._rows.bags.segments import Segments
 from jaxlp._rows.bags.winners import merge_maxima
 from jaxlp._rows.lookup import Lookup, check_bags, check_lookup
+from jaxlp._rows.quantized import Matrices, Quantized
 from jaxlp._rows.slots import own_bag_ids
 from jaxlp._rows.types import BAD_ID, Feature, Side
 
 
 def embedding_bag(
-    table: Data,
+    table: Data | Quantized,
     ids: Data,
     offsets: Data | None = None,
     *,
@@ -45,7 +46,7 @@ def embedding_bag(
     The rows are never all in memory at once, except in the derivatives of `max_norm`.
 
     Args:
-      table: `[V, D]` floats.
+      table: `[V, D]` floats, or a `Quantized`.
       ids: `[..., L]` integers for bags of `L` ids each, or `[..., n]` with `offsets`.
       offsets: `[..., B + 1]` integers that cut each list of `n` ids into `B` bags. Bag `b` is
         `ids[offsets[b]:offsets[b + 1]]`, and ids outside all bags are not read. The leading axes
@@ -86,7 +87,7 @@ def embedding_bag(
 
 
 @compiled("lookup")
-def _pool(table: Array, bags: Feature, lookup: Lookup) -> Array:
+def _pool(table: Matrices, bags: Feature, lookup: Lookup) -> Array:
     vocabulary, side = lookup.vocabulary, Side(lookup.padding_id)
     wide = sum_dtype(table.dtype, lookup.dtype)
     bags = replace(bags, ids=lookup.agreed(bags.ids))

@@ -13,6 +13,7 @@ from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, Sharding
 from jaxlp._core.sharding.specs import NO_SPEC, part_of, resharded, spec_of
 from jaxlp._core.sharding.split import Split
+from jaxlp._rows.quantized import Matrices, Quantized, check_matrix
 from jaxlp._rows.slots import SinkType
 from jaxlp._rows.sums.operations import SumRows, Terms, rows_or_zeros
 from jaxlp._rows.sums.updates import compact_ids
@@ -32,9 +33,9 @@ class Lookup:
         """The same lookup, with this sharding for a result that has `ndim` axes."""
         return replace(self, sharding=arguments.sharding("out_sharding", out_sharding, ndim))
 
-    def spec(self, table: Array) -> jax.P:
+    def spec(self, table: Matrices) -> jax.P:
         """The result's spec on Explicit axes, so that an operation sends each part there."""
-        mesh = jax.typeof(table).sharding.mesh
+        mesh = jax.typeof(jax.tree.leaves(table)[0]).sharding.mesh
         if self.sharding is None or self.sharding.mesh.abstract_mesh != mesh:
             return NO_SPEC
         return part_of(self.sharding.spec, mesh.explicit_axes) if mesh.explicit_axes else NO_SPEC
@@ -57,22 +58,23 @@ class Lookup:
 
 
 def check_lookup(
-    table: Data,
+    table: Data | Quantized,
     ids: Data,
     dtype: DTypeLike | None,
     padding_idx: int | None,
     max_norm: float | None = None,
     scale_grad_by_freq: bool = False,
     vocab_axis_name: Hashable | None = None,
-) -> tuple[Array, Array, Lookup]:
-    table = arguments.matrix("table", table)
+) -> tuple[Matrices, Array, Lookup]:
+    table = check_matrix("table", table)
+    by_frequency = arguments.flag("scale_grad_by_freq", scale_grad_by_freq)
     padding_idx = arguments.optional_integer("padding_idx", padding_idx)
     ids, padding_id = arguments.indices("ids", ids, padding_idx)
     lookup = Lookup(
         dtype=arguments.float_dtype("dtype", table.dtype if dtype is None else dtype),
         padding_id=padding_id,
         max_norm=arguments.optional_positive("max_norm", max_norm),
-        scale_grad_by_freq=arguments.flag("scale_grad_by_freq", scale_grad_by_freq),
+        scale_grad_by_freq=by_frequency and not isinstance(table, Quantized),
         vocabulary=arguments.vocabulary(vocab_axis_name, table.shape[0]),
     )
     return table, ids, lookup

@@ -14,22 +14,26 @@ from jaxlp._core.jax_internals import max_dim
 from jaxlp._core.sharding.specs import out_sharding, placed, resharded, rows_at, spec_of
 from jaxlp._core.types import INT32, Size, sum_dtype
 from jaxlp._rows.lookup import Lookup, check_bags, check_lookup
+from jaxlp._rows.quantized import Matrices, Quantized
+from jaxlp._rows.reference_quantized import as_floats
 from jaxlp._rows.reference_rounding import rounded
-from jaxlp._rows.sparse import check_size
+from jaxlp._rows.sparse import check_take_rows
 from jaxlp._rows.sums.updates import Write
 from jaxlp._rows.types import Feature
 from jaxlp._rows.writes import check_update, check_values
 
 
 @specifies(_rows.embedding)
-def embedding(table: Data, ids: Data, out_sharding: Sharding | None, **keywords: Any) -> Array:
+def embedding(
+    table: Data | Quantized, ids: Data, out_sharding: Sharding | None, **keywords: Any
+) -> Array:
     table, ids, lookup = check_lookup(table, ids, **keywords)
     return _embedding(table, ids, lookup.placing(out_sharding, ids.ndim + 1))
 
 
 @specifies(_rows.embedding_bag)
 def embedding_bag(
-    table: Data,
+    table: Data | Quantized,
     ids: Data,
     offsets: Data | None,
     mode: str,
@@ -46,8 +50,7 @@ def embedding_bag(
 def take_rows(
     table: Data, ids: Data, size: Size | None, **keywords: Any
 ) -> tuple[Array, Array, Array]:
-    table, ids, lookup = check_lookup(table, ids, **keywords)
-    return _take_rows(table, ids, lookup, check_size(size, ids))
+    return _take_rows(*check_take_rows(table, ids, size, **keywords))
 
 
 @specifies(_rows.add_rows)
@@ -126,11 +129,11 @@ def _limited(rows: Array, max_norm: float) -> Array:
     return jnp.where(too_long, direction * max_norm, rows)
 
 
-def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
+def _rows_of(table: Matrices, ids: Array, counted: Array, lookup: Lookup) -> Array:
     """Unrounded rows, or zeros outside the table. Only `counted` slots add to a frequency."""
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)
-    rows = _take(vocabulary.gathered(table.astype(wide), axis=0), ids)
+    rows = _take(vocabulary.gathered(as_floats(table).astype(wide), axis=0), ids)
     if lookup.scale_grad_by_freq:
         counts = _sums(counted[..., None].astype(wide), ids, vocabulary.total)
         rows = _with_scaled_tangent(rows, 1 / jnp.maximum(_take(counts, ids), 1))
@@ -138,7 +141,7 @@ def _rows_of(table: Array, ids: Array, counted: Array, lookup: Lookup) -> Array:
 
 
 @compiled("lookup")
-def _embedding(table: Array, ids: Array, lookup: Lookup) -> Array:
+def _embedding(table: Matrices, ids: Array, lookup: Lookup) -> Array:
     ids = lookup.agreed(ids)
     kept = lookup.is_kept(ids)
     rows = _rows_of(table, ids, kept, lookup)
@@ -149,7 +152,7 @@ def _embedding(table: Array, ids: Array, lookup: Lookup) -> Array:
 
 
 @compiled("lookup")
-def _embedding_bag(table: Array, bags: Feature, lookup: Lookup) -> Array:
+def _embedding_bag(table: Matrices, bags: Feature, lookup: Lookup) -> Array:
     ids, offsets, weights, mode = bags.ids, bags.offsets, bags.weights, bags.mode
     vocabulary = lookup.vocabulary
     wide = sum_dtype(table.dtype, lookup.dtype)

@@ -16,6 +16,7 @@ from jaxlp._core.sharding.signature import Axes, Operand, Shard, token_axes
 from jaxlp._core.sharding.specs import NO_SPEC
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import Size
+from jaxlp._rows.quantized import Matrices, operand_like
 from jaxlp._rows.types import BAD_ID, ELSEWHERE, PADDING, Side, Sink, is_id, slots_shape
 
 
@@ -26,11 +27,11 @@ def slots_operand(*ids: Array | None) -> Operand:
     return Operand(*token_axes(len(shape)))
 
 
-def matrix_operand(matrices: Array, row_axis: str | None = "rows") -> Operand:
+def matrix_operand(matrices: Matrices, row_axis: str | None = "rows") -> Operand:
     """The axes of a stack of matrices. Those that have no ids have no `row_axis`."""
     arguments.check_count("table", math.prod(matrices.shape[:-1]), "rows")
     own = ("width",) if row_axis is None else (row_axis, "width")
-    return Operand(*token_axes(matrices.ndim - len(own)), *own)
+    return operand_like(matrices, "table", *token_axes(matrices.ndim - len(own)), *own)
 
 
 def own_ids(held: Split, ids: Array, padding_id: int | None, read_padding: bool = False) -> Array:
@@ -84,7 +85,7 @@ class SinkType(NamedTuple):
     spec: jax.P = NO_SPEC
 
     @classmethod
-    def of_gradient(cls, matrices: Array, side: Side, has_ids: bool = True) -> "SinkType":
+    def of_gradient(cls, matrices: Matrices, side: Side, has_ids: bool = True) -> "SinkType":
         """The type of the gradient of matrices that slots have read."""
         stack_ndim = matrices.ndim - (2 if has_ids else 1)
         spec = gradient_spec(matrices)

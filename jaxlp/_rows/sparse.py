@@ -58,11 +58,18 @@ def take_rows(
       >>> rows.tolist(), values.tolist(), local_ids.tolist()
       ([1, 3, 4], [[10.0], [30.0], [0.0]], [1, 0, 1])
     """
-    table, ids, lookup = check_lookup(table, ids, dtype=dtype, padding_idx=padding_idx)
-    return _take(table, ids, lookup, check_size(size, ids))
+    return _take(*check_take_rows(table, ids, size, dtype, padding_idx))
 
 
-def check_size(size: Size | None, ids: Array) -> Size:
+def check_take_rows(
+    table: Data, ids: Data, size: Size | None, dtype: DTypeLike | None, padding_idx: int | None
+) -> tuple[Array, Array, Lookup, Size]:
+    table = arguments.matrix("table", table)  # One that is quantized has no rows to train.
+    _, ids, lookup = check_lookup(table, ids, dtype, padding_idx)
+    return table, ids, lookup, _check_size(size, ids)
+
+
+def _check_size(size: Size | None, ids: Array) -> Size:
     if size is not None and is_symbolic(size):
         return size
     size = arguments.optional_integer("size", size)

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxlp._core.records import record, static
 from jaxlp._core.types import Shape
+from jaxlp._rows.quantized import Matrices
 
 # Ids with a special meaning.
 PADDING = -1
@@ -38,7 +39,7 @@ class Side(NamedTuple):
 class Source:
     """Rows that slots read."""
 
-    matrices: Array
+    matrices: Matrices
     ids: Array | None = None
     side: Side = static(default=Side())
 
@@ -51,7 +52,7 @@ class BagSource(NamedTuple):
       stripe_bits: the table's rows are dealt out into `2**stripe_bits` piles.
     """
 
-    table: Array
+    table: Matrices
     side: Side
     shrinks: Array | None = None
     stripe_bits: int = 0

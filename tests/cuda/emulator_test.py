@@ -13,7 +13,7 @@ INDEXING = (
     "threshold or slices or pair_of_dtypes or empty or unaligned "
     "or narrower or key_decides or handler or Version1 "
     "or (SoftmaxTest and blocks) or out_of_step "
-    "or filters_and_draws or statistics_that_are_wrong or MaskKernel"
+    "or filters_and_draws or statistics_that_are_wrong or MaskKernel or any_alignment"
 )
 
 

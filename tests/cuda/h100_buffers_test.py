@@ -78,6 +78,11 @@ def bags(**options):
     return functools.partial(jaxlp.embedding_bag, **options)
 
 
+def quantized_bags(weights, ids, codes):
+    table = jaxlp.Quantized(codes, np.ones((1, 1), F32))
+    return jaxlp.embedding_bag(table, ids, ids[:3], weights=weights)
+
+
 # Each function, and the types of its arguments.
 FUNCTIONS = {
     "cross_entropy": (jaxlp.cross_entropy, MATRIX, IDS),
@@ -93,6 +98,7 @@ FUNCTIONS = {
     "embedding": (jaxlp.embedding, MATRIX, IDS),
     "embedding_bag": (lambda t, ids, w: bags(weights=w)(t, ids, ids[:3]), MATRIX, IDS, FACTORS),
     "max_bags": (bags(mode="max", max_norm=1.0), MATRIX, BAGS),
+    "quantized_bags": (quantized_bags, FACTORS, IDS, MATRIX.update(dtype=np.int8)),
     "take_rows": (lambda table, ids: jaxlp.take_rows(table, ids)[1], MATRIX, IDS),
     "add_rows": (jaxlp.add_rows, MATRIX, IDS, MATRIX),
     "set_rows": (jaxlp.set_rows, MATRIX, IDS, MATRIX),

@@ -19,6 +19,8 @@ from jaxlp._core.sharding import partitioning
 from jaxlp._loss import on_rows
 from tests import FEW_CLASSES, hlo, support
 from tests.operations import costs_test, jobs
+from tests.operations import quantized_heads_test as quantized
+from tests.quantized_oracle import FLOAT8, INT4, INT8
 from tests.support import BF16, F32
 
 TOKENS, CLASSES, DEPTH = 8192, 128256, 4096
@@ -131,6 +133,40 @@ class H100CompileTest(support.TestCase):
         compiled = self.check(["gather", "mask", "softmax", "sample"], scratch, decode, *types)
         self.assertEqual(host_waits(compiled), 0)
         self.assertNotIn(" sort(", compiled.as_text())
+
+    @parameterized.parameters(
+        (INT8, "vd", 1),
+        (INT8, "dv", 1),
+        (INT4, "vd", 32),
+        (INT4, "dv", 1),
+        (FLOAT8, "vd", 1),
+        (FLOAT8, "dv", 32),
+    )
+    def test_decoding_makes_no_copy_of_a_quantized_head(self, code, layout, blocks):
+        head = quantized.head_type(code, layout, CLASSES, DEPTH, blocks)
+        types = [((8, DEPTH), BF16), *((x.shape, x.dtype) for x in jax.tree.leaves(head))]
+
+        def decode(hidden, *head):
+            return quantized.decode(hidden, jaxlp.Quantized(*head), layout)
+
+        scratch = compile_for_one(decode, *types).memory_analysis().temp_size_in_bytes
+        self.assertLessEqual(scratch, 2**24 if blocks == 1 else 2**26)  # The latter has slabs.
+
+    def test_lora_makes_no_copy_of_a_quantized_head(self):
+        factors = ((TOKENS, DEPTH), BF16), ((DEPTH, 16), F32), ((CLASSES, 16), F32)
+
+        def scratch(wrap, *head):
+            def run(labels, hidden, a, b, *head):
+                return quantized.lora_gradients(hidden, a, b, wrap(*head), labels)
+
+            compiled = compile_for_one(run, ((TOKENS,), np.int32), *factors, *head)
+            return compiled.memory_analysis().temp_size_in_bytes
+
+        in_bf16 = scratch(lambda head: head, ((CLASSES, DEPTH), BF16))
+        in_int8 = scratch(jaxlp.Quantized, ((CLASSES, DEPTH), INT8), ((CLASSES, 1), F32))
+        self.assertLessEqual(
+            in_int8, in_bf16 + 2**27
+        )  # Slabs of the head and of the logits' gradient.
 
     def test_few_classes_go_to_xla(self):
         tokens = 2**22

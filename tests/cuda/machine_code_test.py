@@ -17,7 +17,8 @@ from tests import support
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100", "sm_120")
 # How many 16-byte loads the loop of each kernel has. Embedding kernels have forms for rows that
-# are not whole packs, whose names say that a thread takes one element, or four 16-bit ones.
+# are not whole packs, whose names say that a thread takes one element, or four 16-bit ones. Eight
+# codes take at most 8 bytes.
 WIDE_LOADS = {
     "SoftmaxRows": 4,
     "TangentRows": 6,
@@ -41,7 +42,7 @@ WIDE_LOADS = {
     "FindShrinks": 1,
     "WriteWholeRows": 4,
 }
-NARROW = r"Li1E|F16ELi4E"
+NARROW = r"Li1E|F16ELi4E|AnyCode"
 OTHERS = (
     "MergeSplits",
     "EnterPages",

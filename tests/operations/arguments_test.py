@@ -25,6 +25,7 @@ SOUND = {
     "divergence": {"student": MATRIX, "teacher": MATRIX},
     "top_k": {"logits": MATRIX, "k": 2},
     "sample": {"key": jax.random.key(0), "logits": MATRIX},
+    "quantize": {"matrix": MATRIX, "dtype": np.int8},
 }
 NOT_A_MATRIX = [
     MATRIX[0],
@@ -39,6 +40,8 @@ NOT_NUMBERS = ["1", NAN, np.inf, True, np.ones(2), 1e39]
 NOT_LOGITS = [1.0, MATRIX[:, :0], MATRIX.astype(int), MATRIX.astype(complex)]
 MISTAKES = {
     "table": NOT_A_MATRIX,
+    "matrix": NOT_A_MATRIX,
+    "block": [0, -2, 3, 8, 2.0],
     "head": [*NOT_A_MATRIX, MATRIX[:0]],
     "logits": NOT_LOGITS,
     "student": NOT_LOGITS,

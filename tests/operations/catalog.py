@@ -13,7 +13,7 @@ from absl.testing import parameterized
 
 import jaxlp
 from jaxlp._core import backends
-from tests import oracle, sample_oracle, support, table_oracle
+from tests import oracle, quantized_oracle, sample_oracle, support, table_oracle
 from tests.support import F32
 
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "logit_scale": 0.8}
@@ -169,6 +169,54 @@ def _masked_take(classes):
 
     operation = _post_training(classes, function, {"mask", "dot_rows"}, "hidden", "head")
     return dataclasses.replace(operation, draw=draw)
+
+
+def _draw_quantized(case, rows):
+    matrix = quantized_oracle.draw(case, (rows, 2), quantized_oracle.INT4, (rows, 1), (1, 2))
+    return vars(matrix)
+
+
+_QUANTIZED_SHAPES = {"values": "v, 2", "scales": "v, 1", "zero_points": "1, 2"}
+
+
+def _quantized_head(classes):
+    """With a low rank."""
+
+    def function(api, hidden, u, b, labels, **head):
+        logits = jaxlp.Logits(hidden, jaxlp.Quantized(**head), low_rank=(u, b), chunk_size=2)
+        return api.cross_entropy(logits, labels)
+
+    def exact(hidden, u, b, labels, **head):
+        z = oracle.f64(hidden) @ quantized_oracle.exact(jaxlp.Quantized(**head)).T
+        return oracle.CrossEntropy(z + oracle.f64(u) @ oracle.f64(b).T, labels).loss
+
+    def draw(case):
+        shapes = {"hidden": (3, 2), "u": (3, 1), "b": (classes, 1)}
+        x = {name: case.normal(shape) for name, shape in shapes.items()}
+        return x | _draw_quantized(case, classes) | {"labels": case.integers(3, classes)}
+
+    shapes = {"hidden": "n, 2", "u": "n, r", "b": "v, r", "labels": "n", **_QUANTIZED_SHAPES}
+    kernels = {"softmax", *support.product_kernels()}
+    allowance = "f32 gradient that changes sign"
+    return Operation(
+        function, exact, draw, ("hidden", "u", "b"), kernels, shapes, allowance, takes_turns=True
+    )
+
+
+def _quantized_bags():
+    def function(api, ids, weights, **table):
+        return api.embedding_bag(jaxlp.Quantized(**table), ids, weights=weights, padding_idx=-1)
+
+    def exact(ids, weights, **table):
+        table = quantized_oracle.exact(jaxlp.Quantized(**table))
+        return oracle.Bags(table, ids, oracle.bounds_of(ids, None), weights, padding_idx=-1).pooled
+
+    def draw(case):
+        bags = {"weights": _positive(case, (3, 2)), "ids": case.integers((3, 2), 6) - 1}
+        return bags | _draw_quantized(case, 5)
+
+    shapes = {"ids": "m, n", "weights": "m, n", **_QUANTIZED_SHAPES}
+    return Operation(function, exact, draw, ("weights",), {"pool_rows"}, shapes, takes_turns=True)
 
 
 def _own_loss(api, x):
@@ -381,6 +429,8 @@ OPERATIONS = {
     "bags": _bags(ragged=False, mode="sum"),
     "ragged_bags": _bags(ragged=True, mode="sqrtn"),
     "max_bags": _bags(ragged=False, mode="max"),
+    "quantized_bags": _quantized_bags(),
+    "quantized_head": _quantized_head(classes=3),
     "take_rows": Operation(
         _taken, _looked_up, _draw_lookup, ("table",), {"gather"}, {"table": "v, d", "ids": "n"}
     ),

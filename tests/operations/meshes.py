@@ -159,9 +159,11 @@ class ShardingTestCase(support.TestCase):
     def run_sharded(self, function, mesh, arrays, specs):
         with jax.set_mesh(mesh):
             arrays = jax.device_put(arrays, specs)
-            compiled = jax.jit(function).lower(*arrays).compile()
+            jitted = jax.jit(function)
+            compiled = jitted.lower(*arrays).compile()
             self.assertNotEmpty(support.kernels_in(compiled.as_text()))
-            return compiled(*arrays), hlo.transfers(compiled)
+            # On jax 0.10, `compiled` itself refuses any int4 array that is on a device.
+            return jitted(*arrays), hlo.transfers(compiled)
 
 
 PROBLEMS = ("loss", "lookup", "bags", "ragged bags", "linear", "linear, per token")

@@ -16,12 +16,13 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from jaxlp._core import backends
-from tests import oracle, sample_oracle, sampling, support
+from tests import oracle, quantized_oracle, sample_oracle, sampling, support
 from tests.stored.version1.make import LOSS_OPTIONS, PADDING
 from tests.stored.version2 import make as version2
 from tests.stored.version2 import make_logits as logits2
 from tests.stored.version3 import make as version3
 from tests.stored.version3 import make_generating as generating3
+from tests.stored.version3 import make_quantized as quantized3
 from tests.support import BF16, F16, F32
 
 VERSION1 = pathlib.Path(__file__).with_name("version1")
@@ -200,6 +201,23 @@ class Version3Test(sampling.TestCase):
             place = list(kept).index(np.asarray(drawn.ids)[token])
             exact = oracle.Softmax(row[kept]).log_p[place]
             self.assert_close(np.asarray(drawn.filtered_log_probs)[token], exact)
+
+    def test_quantized_head_and_table(self):
+        ids, grid, rank = quantized3.IDS, quantized3.GRID, quantized3.RANK
+        head = quantized_oracle.draw(self, quantized3.SHAPE, quantized_oracle.INT4, grid, grid)
+        hidden, u, b, weights = map(self.normal, [(3, 6), (3, rank), (40, rank), 5])
+        stored = load("quantized", version3.FOLDER)
+        kernels = {"gather", "pool_rows", "max_rows", "shrink_rows", "sum_rows", "dot_rows"}
+        self.assertContainsSubset(kernels, support.kernels_in(stored.mlir_module()))
+        found = stored.call(jaxlp.Logits(hidden, head, low_rank=(u, b)), weights)
+
+        table, bounds = quantized_oracle.exact(head), oracle.bounds_of(ids, quantized3.OFFSETS)
+        logits = oracle.f64(hidden) @ table.T + oracle.f64(u) @ oracle.f64(b).T
+        maxima = oracle.Bags(table, ids, bounds, mode="max", max_norm=quantized3.MAX_NORM).pooled
+        sums = oracle.Bags(table, ids, bounds, weights).pooled
+        exact = logits, table[ids], maxima, sums, sums, table[ids].sum(1)
+        for pair in zip(found, exact, strict=True):
+            self.assert_close(*pair)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@
 using __m128 = float __attribute__((vector_size(16)));
 using __m256 = float __attribute__((vector_size(32)));
 using __m512 = float __attribute__((vector_size(64)));
+using __m128i = long long __attribute__((vector_size(16)));
 using __m256i = long long __attribute__((vector_size(32)));
 using __m512i = long long __attribute__((vector_size(64)));
 using __m256bh = uint16_t __attribute__((vector_size(32)));
@@ -132,6 +133,10 @@ inline __m512i _mm512_permutex2var_epi32(__m512i a, __m512i indices, __m512i b) 
 
 // Conversions.
 
+inline __m512i _mm512_cvtepi8_epi32(__m128i v) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  return __m512i(FromLanes<Words>([&](int i) { return int32_t{Bytes(v)[i]}; }));
+}
 inline __m512i _mm512_cvtepu16_epi32(__m256i v) {
   return __m512i(__builtin_convertvector(Halves(v), Words));
 }

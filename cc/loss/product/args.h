@@ -12,7 +12,7 @@
 // past the head's end count as zeros too, and a negative start makes all of them zeros.
 #pragma once
 
-#include "cc/base/dtype.h"
+#include "cc/base/quantized.h"
 
 namespace jaxlp::loss {
 
@@ -27,6 +27,8 @@ struct Factor {
   const void* data;
   DType dtype;
   DType rounding;  // What the elements are rounded to as they are read. kF32 leaves them alone.
+  // A head may be, in place of `data`. It is rounded only where that makes the product faster.
+  Quantized quantized;
 };
 
 struct ProductArgs {

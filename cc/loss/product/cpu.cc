@@ -26,13 +26,26 @@ struct Layout {
   const Axis* columns;
 
   View ViewOf(const void* data, DType dtype) const {
-    const int64_t first = rows->first * columns->size + columns->first;
-    return {dtype,
-            static_cast<char*>(const_cast<void*>(data)) + first * SizeOf(dtype),
-            columns->size * SizeOf(dtype),
-            rows->ids,
-            {0, rows->used},
-            {0, columns->used}};
+    View view = {};
+    view.dtype = dtype;
+    view.data = static_cast<char*>(const_cast<void*>(data));
+    view.element_bits = 8 * SizeOf(dtype);
+    view.row_length = columns->size;
+    view.first_row = rows->first;
+    view.first_column = columns->first;
+    view.row_ids = rows->ids;
+    view.rows = {0, rows->used};
+    view.columns = {0, columns->used};
+    return view;
+  }
+
+  View ViewOf(const loss::Factor& factor) const {
+    const Quantized& matrix = factor.quantized;
+    if (!matrix.Exists()) return ViewOf(factor.data, factor.dtype);
+    View view = ViewOf(matrix.codes.data, factor.dtype);
+    view.quantized = &matrix;
+    view.element_bits = BitsOf(matrix.codes.storage);
+    return view;
   }
 };
 
@@ -67,7 +80,20 @@ void ClearUnused(Pool& pool, const ProductArgs& args, Layout out) {
   });
 }
 
-void RunWithLayouts(Pool& pool, const ProductArgs& args, Layout left, Layout right, Layout out) {
+// Takes a scale for each class out of a head, as a row of them for its logits. That leaves the bare
+// codes, which take fewer instructions and which bf16 holds exactly.
+Grid TakeScalesOfClasses(ProductArgs& args) {
+  Quantized& head = args.right.quantized;
+  const Grid scales = head.scales;
+  const bool has_one_each = (args.head_transposed ? scales.rows : scales.columns) == 1;
+  if (args.result != Product::kLogits || !has_one_each || head.HasZeroPoints()) return {};
+  head.scales = {};
+  if (args.head_transposed) return scales;
+  return {scales.numbers, /*rows=*/1, /*columns=*/scales.rows, scales.width, scales.height};
+}
+
+void RunWithLayouts(Pool& pool, ProductArgs args, Layout left, Layout right, Layout out) {
+  const Grid class_scales = TakeScalesOfClasses(args);
   if (!args.add) {
     AdviseHugePages(args.out, out.rows->size * out.columns->size * SizeOf(args.out_dtype));
     ClearUnused(pool, args, out);
@@ -77,7 +103,7 @@ void RunWithLayouts(Pool& pool, const ProductArgs& args, Layout left, Layout rig
   const bool pairs =
       kIsa == Isa::kAvx512Bf16 && HasBf16Values(args.left) && HasBf16Values(args.right);
   const auto packer = [&](const loss::Factor& factor, Layout layout) {
-    return Packer(layout.ViewOf(factor.data, factor.dtype), factor.rounding,
+    return Packer(layout.ViewOf(factor), factor.rounding,
                   /*sums_along_rows=*/layout.columns == sum, pairs);
   };
   const Multiplication product = {packer(args.left, left),
@@ -86,7 +112,9 @@ void RunWithLayouts(Pool& pool, const ProductArgs& args, Layout left, Layout rig
                                   sum->used,
                                   pairs,
                                   args.scale ? *args.scale : 1,
-                                  args.add};
+                                  args.add,
+                                  class_scales,
+                                  args.FirstClass()};
 
   const loss::ProductScratch scratch(args.tokens, args.depth, args.logits_width);
   LimitedPool workers(pool, scratch.WorkersIn(args.scratch_bytes));

@@ -4,7 +4,7 @@
 // Padding may hold anything, since it reaches only sums that are not wanted.
 #pragma once
 
-#include "cc/cpu/convert.h"
+#include "cc/cpu/quantized.h"
 #include "cc/cpu/transpose.h"
 #include "cc/loss/product/args.h"
 #include "cc/loss/product/cpu_elements.h"
@@ -46,6 +46,7 @@ class Packer {
   }
 
   DType dtype() const { return view_.dtype; }
+  const Quantized* quantized() const { return view_.quantized; }
   DType rounding() const { return rounding_; }
   bool sums_along_rows() const { return sums_along_rows_; }
 
@@ -96,7 +97,17 @@ class Packer {
     // The runs are too short for the hardware to see where the next one starts.
     constexpr int64_t kRowsAhead = 8;
     if (row + kRowsAhead < part.rows.size) part.Fetch(row + kRowsAhead);
+    if (view_.quantized) return ReadQuantized(part, row, words);
     read_(part.Row(row), part.columns.size, words);
+  }
+
+  void ReadQuantized(const View& part, int64_t row, float* words) const {
+    static_assert(Max(2 * loss::kPassWords, kMaxLineWords) <= kMostDequantized);
+    alignas(kCacheLine) float unrounded[kMostDequantized];
+    const int64_t size = part.columns.size;
+    Dequantize(*view_.quantized, part.RowInArray(row), part.ColumnInArray(), size,
+               Pairs() ? unrounded : words);
+    if (Pairs()) read_(reinterpret_cast<const char*>(unrounded), size, words);
   }
 
   JAXLP_INLINE void ReadLine(const View& part, int64_t line, float* words) const {

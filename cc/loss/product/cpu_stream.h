@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cc/loss/product/cpu_multiplication.h"
-#include "cc/loss/product/cpu_sweep.h"
+#include "cc/loss/product/cpu_sweep_codes.h"
 
 namespace jaxlp::cpu {
 namespace {
@@ -39,11 +39,11 @@ class StreamWorker {
   // A sweep leaves the last panel and the last pass to tiles, if they are ragged.
   void AddStretch(Range columns, Range sum) const {
     const int64_t pass = product_.PassLength();
-    const int64_t swept_columns = columns.size / kPanelColumns * kPanelColumns;
-    const int64_t swept_terms = sum.size % kSweepTerms == 0 ? sum.size : sum.size / pass * pass;
+    const int64_t swept_columns = columns.size / sweeper_.columns * sweeper_.columns;
+    const int64_t swept_terms = sum.size % sweeper_.terms == 0 ? sum.size : sum.size / pass * pass;
     const View swept =
         product_.right.Part(columns.Part(0, swept_columns), sum.Part(0, swept_terms));
-    sweeper_({left_, product_.out.rows.size, swept, sums_, spare_, sums_stride_});
+    sweeper_.run({left_, product_.out.rows.size, swept, sums_, spare_, sums_stride_});
 
     for (int64_t term = 0; term < sum.size; term += pass) {
       const int64_t first = term < swept_terms ? swept_columns : 0;
@@ -83,27 +83,29 @@ class StreamWorker {
 };
 
 // The columns of a block. They are whole panels, and there are blocks for every thread.
-inline int64_t StreamWidth(const Multiplication& product, int64_t threads) {
+inline int64_t StreamWidth(const Multiplication& product, int64_t panel, int64_t threads) {
   // Across its rows, the head is read in runs as long as a block is wide. Along them the width
   // hardly matters, and narrow blocks let the threads finish together.
   constexpr int64_t kWidthAlong = 2048;
   const int64_t room = StreamSpace::kSumsWords / RowsSwept(product.out.rows.size) - kLineWords;
   const int64_t wanted = product.right.sums_along_rows() ? Min(kWidthAlong, room) : room;
-  const int64_t panels = CeilDiv(product.out.columns.size, kPanelColumns);
-  const int64_t blocks = RoundUp(CeilDiv(panels, wanted / kPanelColumns), threads);
-  return CeilDiv(panels, blocks) * kPanelColumns;
+  const int64_t panels = CeilDiv(product.out.columns.size, panel);
+  const int64_t blocks = RoundUp(CeilDiv(panels, wanted / panel), threads);
+  return CeilDiv(panels, blocks) * panel;
 }
 
 // Returns false, and does nothing, if the product is one for `MultiplyInBlocks`.
 inline bool MultiplyInStream(Pool& pool, const Multiplication& product, char* scratch,
                              int64_t worker_bytes) {
   const auto [rows, columns, length] = product.Shape();
-  const Sweeper sweeper = SweeperFor(product.right, rows, product.pairs);
+  const Sweeper sweeper = product.right.quantized()
+                              ? SweeperForCodes(product.right, rows, product.pairs)
+                              : Sweeper{SweeperForFloats(product.right, rows, product.pairs)};
   const bool fits = rows <= StreamSpace::kMaxRows && StreamSpace::kBytes <= worker_bytes;
-  if (!sweeper || !fits || rows == 0 || columns == 0 || length == 0) return false;
+  if (!sweeper.run || !fits || rows == 0 || columns == 0 || length == 0) return false;
 
   const Range all = {0, columns};
-  const int64_t width = StreamWidth(product, pool.Threads());
+  const int64_t width = StreamWidth(product, sweeper.columns, pool.Threads());
   const int64_t blocks = CeilDiv(columns, width);
   ParallelFor(pool, blocks, kBlockBytes, [&](int64_t begin, int64_t end, int number) {
     const StreamWorker worker(product, sweeper, width + kLineWords,

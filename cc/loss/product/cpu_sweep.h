@@ -11,9 +11,6 @@ namespace {
 
 using loss::StreamSpace;
 
-// A sweep takes whole panels of columns, and sums whose length is a multiple of this.
-constexpr int kSweepTerms = 2 * kLanes;
-
 // How many rows a sweep reads and writes, when `rows` of them are wanted.
 constexpr int64_t RowsSwept(int64_t rows) { return rows == 1 ? 1 : RoundUp(rows, 4); }
 
@@ -25,6 +22,13 @@ struct Sweep {
   float* sums;
   float* spare;  // As large as the sums.
   int64_t sums_stride;
+};
+
+// A sweep takes multiples of these many columns and terms. Without a function, there is none.
+struct Sweeper {
+  using Function = void (*)(const Sweep&);
+  Function run = nullptr;
+  int64_t columns = kPanelColumns, terms = 2 * kLanes;
 };
 
 // Ends a pass of one row, in whole vectors.
@@ -57,6 +61,18 @@ struct Chains {
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 2
       for (int j = 0; j < kVectors; ++j) sums[i][j] = Load(from + i * stride + j * kLanes);
+    }
+  }
+
+  // Ends a pass.
+  JAXLP_INLINE void Join(float* totals, int64_t stride) const {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) {
+        float* to = totals + i * stride + j * kLanes;
+        Store(to, Load(to) + sums[i][j]);
+      }
     }
   }
 
@@ -100,7 +116,7 @@ __attribute__((noinline)) void SweepAlong(const Sweep& sweep) {
   constexpr int64_t kPassTerms = loss::kPassWords * Kind::kTerms;
   const int64_t length = sweep.right.columns.size;
   const int64_t run = sweep.right.rows.size / kLanes;
-  const int64_t lane_bytes = run * sweep.right.row_bytes;
+  const int64_t lane_bytes = run * sweep.right.RowBytes();
   Vec sums[kRows] = {};
   for (int64_t column = 0; column < run; ++column) {
     const auto place = [&](int row, int lane) -> float& {
@@ -129,7 +145,7 @@ JAXLP_INLINE void AddTermsAcross(const Sweep sweep, int64_t row, int64_t first) 
   constexpr int kVectors = 2;
   const float* left = sweep.left + row * StreamSpace::kLeftStride + first / Kind::kTerms;
   const char* right = sweep.right.Row(first);
-  const int64_t row_bytes = sweep.right.row_bytes;
+  const int64_t row_bytes = sweep.right.RowBytes();
   const int64_t columns = sweep.right.columns.size;
   // The hardware does better alone if the runs are long and there is little else to do.
   constexpr int64_t kLongRunBytes = 4096;
@@ -157,9 +173,9 @@ JAXLP_INLINE void AddTermsAcross(const Sweep sweep, int64_t row, int64_t first) 
   }
 }
 
-// For a right factor that has a row for each term. Rows are read from end to end.
-template <typename Kind, typename Read, int kRows>
-__attribute__((noinline)) void SweepAcross(const Sweep& sweep) {
+// Has `add_terms(row, first)` make the chains of each pass, and adds them to the sums.
+template <typename Kind, int kRows, typename AddTerms>
+JAXLP_INLINE void InPassesAcross(const Sweep& sweep, AddTerms add_terms) {
   constexpr int64_t kPassTerms = loss::kPassWords * Kind::kTerms;
   const int64_t length = sweep.right.rows.size;
   const int64_t columns = sweep.right.columns.size;
@@ -168,9 +184,7 @@ __attribute__((noinline)) void SweepAcross(const Sweep& sweep) {
   for (int64_t pass = 0; pass < length; pass += kPassTerms) {
     memset(chains, 0, RowsSwept(sweep.rows) * stride * sizeof(float));
     for (int64_t term = pass; term < Min(pass + kPassTerms, length); term += kTermsAcross) {
-      for (int64_t row = 0; row < sweep.rows; row += kRows) {
-        AddTermsAcross<Kind, Read, kRows>(sweep, row, term);
-      }
+      for (int64_t row = 0; row < sweep.rows; row += kRows) add_terms(row, term);
     }
     for (int64_t row = 0; row < sweep.rows; ++row) {
       AddChains(chains + row * stride, columns, sweep.sums + row * stride);
@@ -178,10 +192,16 @@ __attribute__((noinline)) void SweepAcross(const Sweep& sweep) {
   }
 }
 
-using Sweeper = void (*)(const Sweep&);
+// For a right factor that has a row for each term. Rows are read from end to end.
+template <typename Kind, typename Read, int kRows>
+__attribute__((noinline)) void SweepAcross(const Sweep& sweep) {
+  InPassesAcross<Kind, kRows>(sweep, [&](int64_t row, int64_t term) JAXLP_INLINE_LAMBDA {
+    AddTermsAcross<Kind, Read, kRows>(sweep, row, term);
+  });
+}
 
 template <typename Kind, typename Read>
-Sweeper SweeperOfShape(int64_t rows, bool along) {
+Sweeper::Function SweeperOfShape(int64_t rows, bool along) {
   if (rows == 1) return along ? SweepAlong<Kind, Read, 1> : SweepAcross<Kind, Read, 1>;
   if (!along) return SweepAcross<Kind, Read, 4>;
   // Transposing costs too much to do it again for more rows.
@@ -189,7 +209,8 @@ Sweeper SweeperOfShape(int64_t rows, bool along) {
 }
 
 // Null for the roundings that no model has: all but those from f32 to bf16.
-inline Sweeper SweeperFor(const Packer& right, int64_t rows, [[maybe_unused]] bool pairs) {
+inline Sweeper::Function SweeperForFloats(const Packer& right, int64_t rows,
+                                          [[maybe_unused]] bool pairs) {
   const auto reading = [&](auto elements) {
     using Read = decltype(elements);
 #if JAXLP_ISA == JAXLP_AVX512_BF16

@@ -1,7 +1,7 @@
 // The parts of a product's arrays that count, with the kept tokens side by side.
 #pragma once
 
-#include "cc/base/dtype.h"
+#include "cc/base/quantized.h"
 #include "cc/cpu/memory.h"
 
 namespace jaxlp::cpu {
@@ -19,20 +19,28 @@ struct Range {
 // Some rows, and a run of columns, of a row-major array.
 struct View {
   DType dtype;
+  const Quantized* quantized;  // If this is not null, `data` holds its codes.
   char* data;
-  int64_t row_bytes;
+  int64_t element_bits, row_length;
+  int64_t first_row, first_column;  // Those that are used.
   const int32_t* row_ids;  // The array's row for each of the view's, or null if they are the same.
   Range rows, columns;
 
+  int64_t RowInArray(int64_t row) const {
+    return row_ids ? row_ids[rows.begin + row] : first_row + rows.begin + row;
+  }
+  int64_t ColumnInArray() const { return first_column + columns.begin; }
+
+  int64_t BytesOf(int64_t elements) const { return elements * element_bits >> 3; }
+  int64_t RowBytes() const { return BytesOf(row_length); }
   char* Row(int64_t row) const {
-    const int64_t id = row_ids ? row_ids[rows.begin + row] : rows.begin + row;
-    return data + id * row_bytes + columns.begin * SizeOf(dtype);
+    return data + BytesOf(RowInArray(row) * row_length + ColumnInArray());
   }
 
   // Into L2 only, since L1 holds what the tiles are working on.
   JAXLP_INLINE void Fetch(int64_t row) const {
     const char* begin = Row(row);
-    const int64_t bytes = columns.size * SizeOf(dtype);
+    const int64_t bytes = BytesOf(columns.size);
     for (int64_t offset = 0; offset < bytes; offset += kCacheLine) PrefetchIntoL2(begin + offset);
     // A row that starts inside a line may reach into one more.
     if (bytes > 0) PrefetchIntoL2(begin + bytes - 1);
@@ -40,7 +48,10 @@ struct View {
 
   // The ranges count from the first row and column that are used, as `rows` and `columns` do.
   View Part(Range part_rows, Range part_columns) const {
-    return {dtype, data, row_bytes, row_ids, part_rows, part_columns};
+    View part = *this;
+    part.rows = part_rows;
+    part.columns = part_columns;
+    return part;
   }
 };
 
@@ -73,7 +84,7 @@ class Lookahead {
     }
     const auto begin = reinterpret_cast<uintptr_t>(view_->Row(row_++));
     line_ = begin - begin % kCacheLine;
-    row_end_ = begin + view_->columns.size * SizeOf(view_->dtype);
+    row_end_ = begin + view_->BytesOf(view_->columns.size);
     return true;
   }
 

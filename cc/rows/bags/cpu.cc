@@ -1,6 +1,7 @@
 // Pools bags on the CPU.
 #include "cc/cpu/kernels.h"
 #include "cc/rows/bags/cpu_walk.h"
+#include "cc/rows/sums/cpu_quantized.h"
 
 namespace jaxlp::cpu {
 namespace {
@@ -14,9 +15,25 @@ RangeSums RangesOf(const PoolArgs& args, const Feature& feature) {
   return RangeSums(args.AsRuns(), feature.first_entry, kShortestSharedBag);
 }
 
+template <typename Use>
+void WithQuantizedChains(const PoolArgs& args, const SlotList& slots, Use use) {
+  const Quantized& matrix = args.table.side.quantized;
+  // Shorter runs would leave most of each vector empty.
+  if (args.shrinks || matrix.run < Min(kLanes, matrix.width))
+    return use(ChainSummerOf(DequantizedTerms(matrix, slots)));
+  WithCode(matrix.codes.storage, [&](auto code) {
+    using Code = decltype(code);
+    if (matrix.HasZeroPoints())
+      return use(CodeSummer<CodeChain<Code, true>, SlotList>(matrix, slots));
+    use(CodeSummer<CodeChain<Code, false>, SlotList>(matrix, slots));
+  });
+}
+
 // Calls `use(chains)` with what sums a feature's slots, in the lists that read this one's matrix.
 template <typename Use>
 void WithChains(const PoolArgs& args, const Feature& feature, int32_t list, Use use) {
+  if (args.table.side.quantized.Exists())
+    return WithQuantizedChains(args, SlotList(args, feature, list), use);
   WithType(args.table.side.dtype, [&](auto in) {
     using In = decltype(in);
     if (args.shrinks) return use(ChainSummerOf(ShrunkTerms<In>(args, feature, list)));
@@ -108,17 +125,29 @@ JAXLP_INLINE void MaxOfColumns(const Terms& terms, Bag bag, int32_t first_slot, 
   }
 }
 
+constexpr int kVectorsOfMaxima = 4;
+
+template <typename T>
+auto TermsOfMaxima(const PoolArgs& args, const Feature& feature, int32_t list) {
+  if constexpr (std::is_same_v<T, AnyCode>) {
+    return DequantizedTerms<SlotList, kVectorsOfMaxima>(args.table.side.quantized,
+                                                        SlotList(args, feature, list));
+  } else {
+    return ShrunkTerms<T>(args, feature, list);
+  }
+}
+
 template <typename T>
 void MaxOfBags(const MaxArgs& args, const Feature& feature, const BagBatch& batch, float* values) {
-  const ShrunkTerms<T> terms(args.pool, feature, batch.first_list);
+  const auto terms = TermsOfMaxima<T>(args.pool, feature, batch.first_list);
   const int64_t width = args.pool.to.width;
   for (int k = 0; k < batch.count; ++k, values += width) {
     const Bag bag = {batch.slots[k], batch.is_sound[k]};
     const int32_t first_slot = batch.rows[k] / feature.bags.per_list * feature.bags.length;
     int32_t* picks = args.picks + batch.rows[k] * width;
     int64_t column = 0;
-    for (; column + 4 * kLanes <= width; column += 4 * kLanes)
-      MaxOfColumns<4>(terms, bag, first_slot, column, Whole{}, values, picks);
+    for (; column + kVectorsOfMaxima * kLanes <= width; column += kVectorsOfMaxima * kLanes)
+      MaxOfColumns<kVectorsOfMaxima>(terms, bag, first_slot, column, Whole{}, values, picks);
     for (; column + kLanes <= width; column += kLanes)
       MaxOfColumns<1>(terms, bag, first_slot, column, Whole{}, values, picks);
     if (const int rest = width - column; rest > 0)
@@ -160,8 +189,8 @@ void Run(Pool& pool, const MaxArgs& args) {
   if (args.pool.to.width == 0) return;
   BagFinder(args.pool, args.pool.features[0]).FindStarts();
   StoreBatches(pool, args.pool, [&](const Feature& feature, const BagBatch& batch, float* values) {
-    WithType(args.pool.table.side.dtype,
-             [&](auto in) { MaxOfBags<decltype(in)>(args, feature, batch, values); });
+    WithSourceType(args.pool.table.side,
+                   [&](auto in) { MaxOfBags<decltype(in)>(args, feature, batch, values); });
   });
 }
 

@@ -93,6 +93,43 @@ class ShrunkTerms : public SlotTerms<T, true> {
   const rows::Scale* shrinks_;
 };
 
+// The same slots, as the `List` of sums/cpu_quantized.h. A quantized table has no stripes.
+class SlotList {
+ public:
+  SlotList(const rows::PoolArgs& args, const rows::Feature& feature, int32_t list)
+      : table_(args.table),
+        ids_(feature.ids),
+        weights_(feature.weights),
+        shrinks_(args.shrinks),
+        last_(feature.bags.Slots() - 1),
+        rows_(feature.rows),
+        first_row_(table_.FirstRow(feature, list) + feature.first_row) {}
+
+  JAXLP_INLINE rows::Entry At(int64_t slot) const {
+    const int32_t id = ids_[slot];
+    if (!table_.Names(id, rows_)) return {0, rows::kPadding, table_.InPlaceOfRow(id)};
+    return {0, first_row_ + id, weights_ ? weights_[slot] : 1};
+  }
+
+  JAXLP_INLINE int32_t SomeRowFor(int64_t slot) const {
+    const uint32_t id = ids_[Min(slot, last_)];
+    return id < rows_ ? first_row_ + id : 0;
+  }
+
+  JAXLP_INLINE rows::Scale ShrinkAt(int64_t slot) const {
+    return shrinks_ ? shrinks_[slot] : rows::Scale{1, 1};
+  }
+
+ private:
+  rows::Table table_;
+  const int32_t* ids_;
+  const float* weights_;
+  const rows::Scale* shrinks_;
+  int64_t last_;
+  uint32_t rows_;
+  int32_t first_row_;
+};
+
 struct Bag {
   rows::Span slots;  // A bag that is not sound has none.
   bool is_sound;

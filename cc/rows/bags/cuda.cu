@@ -34,7 +34,7 @@ struct SlotSource {
     const int32_t id = __ldg(feature.ids + slot);
     if (!table.Names(id, feature.rows)) return {};
     const uint32_t list = table.side.IsStack() ? slot / feature.bags.length : 0;
-    return {Pack<T, N>::Load(table.side.At<T>(table.Row(feature, list, id)) + column),
+    return {LoadFrom<T, N>(table.side, table.Row(feature, list, id), column),
             shrinks ? shrinks[slot] : Scale{1, 1}};
   }
 };
@@ -152,7 +152,7 @@ void SumFromSlots(Queue& queue, const PoolArgs& args, const int32_t* picks,
                   const Fields&... fields_of_sink) {
   const PackSizes sizes =
       PackSizes(args.table.side).And(args.to).And(picks, sizeof(int32_t)).And(args.partials);
-  WithTypeAndPackSize<4>(args.table.side.dtype, sizes, [&](auto in, auto n) {
+  WithSourceAndPackSize<4>(args.table.side, sizes, [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const SlotSource<decltype(in), N> source = {args.table, args.features[0], args.shrinks};
     SumRuns(queue, args.AsRuns(), source, Sink<N>{fields_of_sink...});

@@ -5,16 +5,17 @@
 #include "cc/rows/cpu_dot.h"
 #include "cc/rows/math.h"
 #include "cc/rows/slots/cpu_copy.h"
-#include "cc/rows/sums/cpu_sink.h"
+#include "cc/rows/slots/cpu_read.h"
 
 namespace jaxlp::cpu {
 namespace {
 
 using namespace rows;
 
+template <typename T>
 JAXLP_INLINE void PrefetchAhead(const Side& side, int64_t slot, int64_t end) {
   const int32_t row = side.Row(Min(slot + RowsAhead(side.RowBytes()), end - 1));
-  if (row >= 0) PrefetchRow(side, row);
+  if (row >= 0) RowReader<T>::Prefetch(side, row);
 }
 
 template <typename In, typename Out>
@@ -31,10 +32,10 @@ void GatherRows(const GatherArgs& args, int64_t begin, int64_t end) {
       const int32_t upcoming = Max(from.Row(Min(slot + ahead, end - 1)), 0);
       copier.Copy(to, from.At<In>(row), from.At<In>(upcoming));
     } else {
-      PrefetchAhead(from, slot, end);
-      const In* values = from.At<In>(row);
+      PrefetchAhead<In>(from, slot, end);
+      RowReader<In> values(from, row);
       ForEachVector(0, from.width,
-                    [&](int64_t i, auto count) { Store(to + i, Load(values + i, count), count); });
+                    [&](int64_t i, auto count) { Store(to + i, values.At(i, count), count); });
     }
   }
 }
@@ -43,11 +44,12 @@ template <typename In>
 void FindShrinks(const ShrinkArgs& args, int64_t begin, int64_t end) {
   const Side from = args.from;
   for (int64_t slot = begin; slot < end; ++slot) {
-    PrefetchAhead(from, slot, end);
+    PrefetchAhead<In>(from, slot, end);
     const int32_t row = from.Row(slot);
     const auto squares = [&](float unit) {
+      RowReader<In> values(from, row);
       return SumAlongRow(from.width, [&](int64_t i, auto count, Vec sum) {
-        const Vec x = Load(from.At<In>(row) + i, count) * unit;
+        const Vec x = values.At(i, count) * unit;
         return Arithmetic::Fma(x, x, sum);
       });
     };
@@ -56,14 +58,29 @@ void FindShrinks(const ShrinkArgs& args, int64_t begin, int64_t end) {
 }
 
 template <typename Left, typename Right>
+JAXLP_INLINE float DotOfRows(const Side& left, int32_t left_row, const Side& right,
+                             int32_t right_row) {
+  RowReader<Left> a(left, left_row);
+  RowReader<Right> b(right, right_row);
+  return SumAlongRow(left.width, [&](int64_t i, auto count, Vec sum) JAXLP_INLINE_LAMBDA {
+    return Arithmetic::Fma(a.At(i, count), b.At(i, count), sum);
+  });
+}
+
+template <typename Visitor>
+void WithSourceAndType(const Side& source, DType dtype, Visitor visit) {
+  WithSourceType(source, [&](auto a) { WithType(dtype, [&](auto b) { visit(a, b); }); });
+}
+
+template <typename Left, typename Right>
 void DotRows(const DotArgs& args, int64_t begin, int64_t end) {
   const Side left = args.left, right = args.right;
   for (int64_t slot = begin; slot < end; ++slot) {
-    PrefetchAhead(left, slot, end);
-    PrefetchAhead(right, slot, end);
+    PrefetchAhead<Left>(left, slot, end);
+    PrefetchAhead<Right>(right, slot, end);
     const int32_t a = left.Row(slot);
     const int32_t b = right.Row(slot);
-    args.out[slot] = a >= 0 && b >= 0 ? Dot(left.At<Left>(a), right.At<Right>(b), left.width) : 0;
+    args.out[slot] = a >= 0 && b >= 0 ? DotOfRows<Left, Right>(left, a, right, b) : 0;
   }
 }
 
@@ -74,7 +91,7 @@ void Run(Pool& pool, const GatherArgs& args) {
   const int64_t row_bytes = int64_t{args.from.width} * SizeOf(args.out_dtype);
   if (row_bytes == 0) return;
   AdviseHugePages(args.out, args.slots * row_bytes);
-  WithTypes(args.from.dtype, args.out_dtype, [&](auto in, auto out) {
+  WithSourceAndType(args.from, args.out_dtype, [&](auto in, auto out) {
     ParallelFor(pool, args.slots, row_bytes + kCacheLine, [&](int64_t begin, int64_t end) {
       GatherRows<decltype(in), decltype(out)>(args, begin, end);
     });
@@ -83,7 +100,7 @@ void Run(Pool& pool, const GatherArgs& args) {
 
 template <Isa>
 void Run(Pool& pool, const DotArgs& args) {
-  WithTypes(args.left.dtype, args.right.dtype, [&](auto left, auto right) {
+  WithSourceAndType(args.left, args.right.dtype, [&](auto left, auto right) {
     ParallelFor(pool, args.slots, args.left.RowBytes() + kCacheLine,
                 [&](int64_t begin, int64_t end) {
                   DotRows<decltype(left), decltype(right)>(args, begin, end);
@@ -93,7 +110,7 @@ void Run(Pool& pool, const DotArgs& args) {
 
 template <Isa>
 void Run(Pool& pool, const ShrinkArgs& args) {
-  WithType(args.from.dtype, [&](auto in) {
+  WithSourceType(args.from, [&](auto in) {
     ParallelFor(pool, args.slots, args.from.RowBytes() + kCacheLine,
                 [&](int64_t begin, int64_t end) { FindShrinks<decltype(in)>(args, begin, end); });
   });

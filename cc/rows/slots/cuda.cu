@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) GatherRows(GatherArgs args, FlatRows
 #pragma unroll
   for (int k = 0; k < kPacksPerThread; ++k) {
     loaded[k] = Pack<In, N>::Filled(rows[k] == kBadId ? args.bad_value : 0);
-    if (rows[k] >= 0) loaded[k] = Pack<In, N>::Load(from.At<In>(rows[k]) + places[k].pack * N);
+    if (rows[k] >= 0) loaded[k] = LoadFrom<In, N>(from, rows[k], places[k].pack * N);
   }
   WithTypeOnDevice(args.out_dtype, [&](auto out) {
     using Out = decltype(out);
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kThreads) DotRows(DotArgs args, int lanes_log2
     float recent = 0;
 #pragma unroll 2
     for (uint32_t column = team.lane * N; column < width; column += team.lanes * N) {
-      const Floats<N> x = Pack<Left, N>::Load(args.left.At<Left>(a) + column).Widen();
-      const Floats<N> y = Pack<Right, N>::Load(args.right.At<Right>(b) + column).Widen();
+      const Floats<N> x = LoadFrom<Left, N>(args.left, a, column).Widen();
+      const Floats<N> y = LoadFrom<Right, N>(args.right, b, column).Widen();
 #pragma unroll
       for (int i = 0; i < N; ++i) recent = fmaf(x[i], y[i], recent);
       Carry(total, recent);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) FindShrinks(ShrinkArgs args, int lan
     float recent = 0;
 #pragma unroll 2
     for (uint32_t column = team.lane * N; column < width; column += team.lanes * N) {
-      const Floats<N> x = Pack<In, N>::Load(args.from.At<In>(row) + column).Widen();
+      const Floats<N> x = LoadFrom<In, N>(args.from, row, column).Widen();
 #pragma unroll
       for (int i = 0; i < N; ++i) recent = fmaf(x[i] * unit, x[i] * unit, recent);
       Carry(total, recent);
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) FindShrinks(ShrinkArgs args, int lan
 void Run(Queue& queue, const GatherArgs& args) {
   if (args.from.width == 0) return;
   const PackSizes sizes = PackSizes(args.from).And(args.out, SizeOf(args.out_dtype));
-  WithTypeAndPackSize(args.from.dtype, sizes, [&](auto in, auto n) {
+  WithSourceAndPackSize(args.from, sizes, [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const int32_t packs_per_row = args.from.width / N;
     const int64_t blocks = BlocksForPacks(int64_t{args.slots} * packs_per_row, kThreads);
@@ -105,16 +105,15 @@ void Run(Queue& queue, const GatherArgs& args) {
 }
 
 void Run(Queue& queue, const DotArgs& args) {
-  WithTypeAndPackSize(
-      args.left.dtype, PackSizes(args.left).And(args.right), [&](auto left, auto n) {
-        constexpr int N = decltype(n)::value;
-        const TeamPlan plan = PlanTeams(args.slots, args.left.width / N, /*packs_per_lane=*/2);
-        queue.Launch(DotRows<decltype(left), N>, plan.blocks, kThreads, args, plan.lanes_log2);
-      });
+  WithSourceAndPackSize(args.left, PackSizes(args.left).And(args.right), [&](auto left, auto n) {
+    constexpr int N = decltype(n)::value;
+    const TeamPlan plan = PlanTeams(args.slots, args.left.width / N, /*packs_per_lane=*/2);
+    queue.Launch(DotRows<decltype(left), N>, plan.blocks, kThreads, args, plan.lanes_log2);
+  });
 }
 
 void Run(Queue& queue, const ShrinkArgs& args) {
-  WithTypeAndPackSize(args.from.dtype, PackSizes(args.from), [&](auto in, auto n) {
+  WithSourceAndPackSize(args.from, PackSizes(args.from), [&](auto in, auto n) {
     constexpr int N = decltype(n)::value;
     const TeamPlan plan = PlanTeams(args.slots, args.from.width / N, /*packs_per_lane=*/4);
     queue.Launch(FindShrinks<decltype(in), N>, plan.blocks, kThreads, args, plan.lanes_log2);

@@ -3,6 +3,7 @@
 
 #include "cc/cpu/kernels.h"
 #include "cc/rows/math.h"
+#include "cc/rows/sums/cpu_quantized.h"
 #include "cc/rows/sums/cpu_runs.h"
 
 namespace jaxlp::cpu {
@@ -121,11 +122,25 @@ class PickedTerms {
   const Entry* entries_;
 };
 
+// Entries as the `List` of cpu_quantized.h.
+struct EntryList {
+  const Entry* entries;
+  int64_t last;
+
+  JAXLP_INLINE Entry At(int64_t i) const { return entries[i]; }
+  JAXLP_INLINE int32_t SomeRowFor(int64_t i) const { return Max(entries[Min(i, last)].source, 0); }
+  JAXLP_INLINE Scale ShrinkAt(int64_t) const { return {1, 1}; }
+};
+
 // The sort finds out by itself whether the slots ascend.
 void SumSlots(Pool& pool, const Slots& slots, const Sink& sink) {
   if (slots.to.rows * slots.to.RowBytes() == 0) return;
   const Entry* entries = SortEntries(pool, slots.sort, slots.count,
                                      [slots](int32_t slot) { return slots.EntryAt(slot); });
+  if (slots.from.quantized.Exists()) {
+    const DequantizedTerms terms(slots.from.quantized, EntryList{entries, slots.count - 1});
+    return SumChainsOfRuns(pool, slots.InOrder(entries), ChainSummerOf(terms), sink);
+  }
   WithType(slots.from.dtype, [&](auto in) {
     using In = decltype(in);
     const MatrixSource<In> source = {slots.from.At<In>(0), slots.from.width};

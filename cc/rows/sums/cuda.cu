@@ -83,23 +83,14 @@ Runs RunsOf(Queue& queue, const Slots& slots, FillShares& shares) {
   return slots.InOrder(slots.sort.entries);
 }
 
-template <template <int> typename Sink, typename... Fields>
-void SumFromMatrix(Queue& queue, const Runs& runs, const Side& from, const FillShares& shares,
-                   const Side& to, const Fields&... fields_of_sink) {
-  const PackSizes sizes = PackSizes(from).And(to).And(runs.partials);
-  WithTypeAndPackSize(from.dtype, sizes, [&](auto in, auto n) {
-    using In = decltype(in);
-    constexpr int N = decltype(n)::value;
-    const MatrixSource<In, N> source = {from.At<In>(0), from.width};
-    SumRuns(queue, runs, source, Sink<N>{to, fields_of_sink...}, shares);
-  });
-}
-
 }  // namespace
 
 void StoreSums(Queue& queue, const Runs& runs, const Side& from, const Side& to,
                const Scale* scales, FillShares shares) {
-  SumFromMatrix<StoreSink>(queue, runs, from, shares, to, scales);
+  WithSourceAndPackSize(from, PackSizes(from).And(to).And(runs.partials), [&](auto in, auto n) {
+    constexpr int N = decltype(n)::value;
+    SumRuns(queue, runs, MatrixSource<decltype(in), N>{from}, StoreSink<N>{to, scales}, shares);
+  });
 }
 
 void Run(Queue& queue, const SumArgs& args) {
@@ -126,7 +117,13 @@ void Run(Queue& queue, const AddArgs& args) {
   const Slots& slots = args.slots;
   if (slots.to.rows * slots.to.RowBytes() == 0) return;
   FillShares none;
-  SumFromMatrix<AddSink>(queue, RunsOf(queue, slots, none), slots.from, none, slots.to, args.seeds);
+  const Runs runs = RunsOf(queue, slots, none);
+  const PackSizes sizes = PackSizes(slots.from).And(slots.to).And(runs.partials);
+  WithTypeAndPackSize(slots.from.dtype, sizes, [&](auto in, auto n) {
+    constexpr int N = decltype(n)::value;
+    SumRuns(queue, runs, MatrixSource<decltype(in), N>{slots.from},
+            AddSink<N>{slots.to, args.seeds});
+  });
 }
 
 void Run(Queue& queue, const SpreadArgs& args) {

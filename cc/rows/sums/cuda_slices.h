@@ -15,11 +15,10 @@ template <typename T, int N>
 struct MatrixSource {
   static constexpr int kColumns = N;
   using Loaded = Pack<T, N>;
-  const T* data;
-  int32_t width;
+  rows::Side from;
 
   __device__ Loaded Load(rows::Entry entry, uint32_t column) const {
-    return Loaded::Load(data + int64_t{entry.source} * width + column);
+    return LoadFrom<T, N>(from, entry.source, column);
   }
 };
 

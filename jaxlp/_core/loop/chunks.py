@@ -15,7 +15,7 @@ from jaxlp._core.loop.body import KEPT, TOKENS, VOCABULARY, Chunk
 from jaxlp._core.loop.chunk_size import choose_chunk_size, packing_pays, shorter_loops
 from jaxlp._core.loop.passes import DTypes, Pass
 from jaxlp._core.records import added, omit, pick
-from jaxlp._core.sharding.signature import Axes, Shard, Sizes
+from jaxlp._core.sharding.signature import Axes, Shard, Sizes, axis_under
 from jaxlp._core.sharding.specs import rows_at, varying_axes, varying_over
 from jaxlp._core.types import BF16, Arrays, Size, is_float, is_symbolic, sum_dtype
 
@@ -43,7 +43,8 @@ def run(
     inputs = list(omit(x, [KEPT]))
     size = choose_chunk_size(work, shard, sizes, count, inputs, chunk_size)
 
-    padding = work.underived.body.padding(shard, count)
+    in_blocks = filter(None, map(axis_under, sizes))  # Their blocks would no longer divide them.
+    padding = omit(work.underived.body.padding(shard, count), in_blocks)
     sizes |= {axis: sizes[axis] + zeros for axis, zeros in padding.items()}
     chunk = Chunk(shard, work.modes)
     x = {n: _padded(a, axes[n], padding) for n, a in work.underived.prepared(chunk, x).items()}
@@ -225,7 +226,7 @@ class _Plan:
         def step(index: Array, results: Arrays) -> Arrays:
             members = jax.lax.dynamic_slice_in_dim(order, index * self.size, self.size)
             inputs = {
-                name: _rows(_in_this_turn(self.chunk.shard, array, index), members)
+                name: _rows(in_this_turn(self.chunk.shard, array, index), members)
                 for name, array in pick(x, self.per_token).items()
             }
             found = self._in_chunk(x | inputs, omit(results, self.per_token))
@@ -274,12 +275,12 @@ class _Plan:
 def sliced_in_a_loop(
     shard: Shard, array: Array, start: Array | int, size: Size, axis: int
 ) -> Array:
-    return jax.lax.dynamic_slice_in_dim(_in_this_turn(shard, array, start), start, size, axis)
+    return jax.lax.dynamic_slice_in_dim(in_this_turn(shard, array, start), start, size, axis)
 
 
-def _in_this_turn(shard: Shard, array: Array, turn: Array | int) -> Array:
-    """On a CPU, XLA slices bf16 in f32, and may widen all of the array before a loop."""
-    if shard.platform != "cpu" or array.dtype != BF16:
+def in_this_turn(shard: Shard, array: Array, turn: Array | int) -> Array:
+    """On a CPU, XLA slices these types in wider ones, and may widen all of it before a loop."""
+    if shard.platform != "cpu" or array.dtype not in (BF16, jnp.float8_e4m3fn, jnp.int4):
         return array
     tied, _ = jax.lax.optimization_barrier((array, turn))
     return tied

@@ -11,7 +11,7 @@ import jax
 from jaxlp._core import jax_internals
 from jaxlp._core.jax_internals import Part, Primitive, Target, Values, gradient_spec, zeros_of
 from jaxlp._core.operation.batch import Batch, Mapped
-from jaxlp._core.records import is_empty, named, only, overlaid, rebuilt
+from jaxlp._core.records import is_empty, named, only, overlaid, rebuilt, without_constants
 from jaxlp._core.sharding.specs import mesh_of, plainly_typed, varying_axes, varying_over, with_spec
 
 X = TypeVar("X")
@@ -150,7 +150,7 @@ class _Call:
         return run
 
     def jvp(self, primals: Values, tangents: Values) -> tuple[Values, Values]:
-        x, dx = self.operands.packed(primals), self.operands.packed(tangents)
+        x, dx = self.operands.packed(primals), without_constants(self.operands.packed(tangents))
         y, dy = (self.operation(x), None) if is_empty(dx) else self.operation.jvp(x, dx)
         return self.results.listed(y), self.results.listed(dy)
 

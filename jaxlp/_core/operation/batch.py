@@ -15,7 +15,7 @@ from jaxlp._core.types import Arrays, Size, is_float, is_symbolic, sum_dtype
 # Copying an operand for each example is quicker than a loop, and up to here it costs little.
 _SMALL_BYTES = 2**20
 
-Name = Any  # A field of `Batch.names`.
+Name = Any  # A field of `Batch.names`. That of a record holds the names of its arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +49,19 @@ class Batch(Generic[Record]):
 
     def ndim(self, name: Name) -> int:
         """Without the mapped axis."""
-        return named(self.operands)[name].ndim - (name in self.axes)
+        first, *_ = jax.tree.leaves(name)
+        return named(self.operands)[first].ndim - (first in self.axes)
 
     def along(self, axis: int, shared: Collection[Name] = ()) -> Record:
-        """The operands with the mapped axis at `axis`. Those without it get it, unless `shared`."""
+        """The operands with the mapped axis at `axis`. Those without it get it, unless `shared`.
+
+        The arrays of a shared record all get it if one of them has it.
+        """
+        groups = map(jax.tree.leaves, shared)
+        spared = {name for group in groups if not pick(self.axes, group) for name in group}
 
         def moved(name: Name, x: Array) -> Array:
-            if name in shared and name not in self.axes:
+            if name in spared:
                 return x
             first = mapped_first(x, self.axes.get(name), self.size, self.mesh_axis)
             return jnp.moveaxis(first, 0, axis)

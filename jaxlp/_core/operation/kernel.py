@@ -75,6 +75,9 @@ def call(
     if any(buffer.in_place_of or buffer.may_overlap for buffer in buffers.values()):
         spared = [buffer.may_overlap for buffer in buffers.values()]
         operands = {**operands, **_kept_apart(omit(operands, spared))}
+    # XLA's fusion may take an int4 for a byte when it finds where a slice begins.
+    packed = {n: x for n, x in operands.items() if x is not None and x.dtype == jnp.int4}
+    operands = {**operands, **_kept_apart(packed)}
     aliases = {
         list(operands).index(buffer.in_place_of): place
         for place, buffer in buffers.items()
@@ -92,6 +95,8 @@ def call(
 
 def _kept_apart(arrays: Mapping[_Key, Array | None]) -> dict[_Key, Array]:
     present = {key: x for key, x in arrays.items() if x is not None}
+    if not present:
+        return {}
     return dict(zip(present, _gpu_barriers(*present.values()), strict=True))
 
 

@@ -14,7 +14,15 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxlp._core.records import omit
-from jaxlp._core.sharding.signature import Axes, Layout, Result, Signature, Sizes, is_token_axis
+from jaxlp._core.sharding.signature import (
+    Axes,
+    Layout,
+    Result,
+    Signature,
+    Sizes,
+    axis_under,
+    is_token_axis,
+)
 from jaxlp._core.sharding.specs import MeshAxes, mesh_of
 from jaxlp._core.sharding.transfer import Cuts, Transfer, count_parts, cuts_of, spec_from
 from jaxlp._core.types import Shape, Types, is_symbolic
@@ -112,7 +120,8 @@ class Placement:
     def _wishes(self) -> list[_Wish]:
         arrays = [(self.signature.operands[name], spec) for name, spec in self.operands.items()]
         arrays += [(self.signature.results[name].axes, spec) for name, spec in self.results.items()]
-        return [wish for axes, spec in arrays for wish in map(_Wish, axes, cuts_of(spec))]
+        wishes = (wish for axes, spec in arrays for wish in map(_Wish, axes, cuts_of(spec)))
+        return [wish for wish in wishes if not axis_under(wish.axis)]
 
     def _granted(self, wishes: list[_Wish], first: Collection[str] = ()) -> Layout:
         """Each axis in turn takes the mesh axes that it wishes for, as far as they are free."""
@@ -136,7 +145,18 @@ class Placement:
             if self.sizes[axis] % count_parts(explicit, self.mesh.shape) == 0:
                 layout[axis] = names
                 served.add(wish.axis)
-        return layout
+        return layout | self._of_blocks(layout)
+
+    def _of_blocks(self, layout: Layout) -> dict[str, MeshAxes]:
+        """Blocks are split like their axis, unless one would then straddle two devices."""
+        found = {}
+        for axis, size in self.sizes.items():
+            under = axis_under(axis)
+            if under is None or under not in layout:
+                continue
+            if size == self.sizes[under] or size % count_parts(layout[under], self.mesh.shape) == 0:
+                found[axis] = layout[under]
+        return found
 
     def _bytes_moved(self, layout: Layout) -> float:
         """What each device receives."""
@@ -154,12 +174,12 @@ class Placement:
             total += elements * result.dtype_in(layout).itemsize
             if result.sum is None:
                 cuts = _cuts_in(layout, result.axes)
-                lacking = sum(omit(layout, result.axes).values(), ())
+                lacking = _mesh_axes_in(omit(layout, result.axes))
                 total += _MERGED_BYTES * received(Transfer(cuts, cuts, summed=lacking), result.axes)
         return total
 
     def _devices_at_work(self, layout: Layout) -> int:
-        return count_parts(sum(layout.values(), ()), self.mesh.shape)
+        return count_parts(_mesh_axes_in(layout), self.mesh.shape)
 
     def _dividing(self, names: MeshAxes) -> MeshAxes:
         """Without the axes of size 1, of which a trainer's mesh often has many."""
@@ -167,6 +187,10 @@ class Placement:
 
     def _real_cuts(self, spec: jax.P, axes: Axes) -> Cuts:
         return tuple(map(self._dividing, cuts_of(spec, len(axes))))
+
+
+def _mesh_axes_in(layout: Layout) -> MeshAxes:
+    return sum((names for axis, names in layout.items() if not axis_under(axis)), ())
 
 
 def _cuts_in(layout: Layout, axes: Axes) -> Cuts:

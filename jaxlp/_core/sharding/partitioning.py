@@ -27,6 +27,7 @@ from jaxlp._core import backends
 from jaxlp._core.jax_internals import NO_MESH, Target, lowered_text, setting, unchecked
 from jaxlp._core.operation.base import Operation, Structure, X, Y
 from jaxlp._core.records import named
+from jaxlp._core.sharding.blocks import with_own_blocks
 from jaxlp._core.sharding.layout import Placement
 from jaxlp._core.sharding.per_shard import PerShard
 from jaxlp._core.sharding.signature import Axes, Layout, Shard, Signature
@@ -105,6 +106,7 @@ class _Call:
         dtypes = {name: result.dtype_in(layout) for name, result in self.signature.results.items()}
         returned = self.signature.as_returned(dtypes)
         shard = dataclasses.replace(self.whole, layout=layout, dtypes=returned)
+        shard, operands = with_own_blocks(shard, self.signature.operands, operands)
         empty = {
             name: jnp.zeros(shard.shape(self.signature.operands[name]), type_.dtype)
             for name, type_ in self.types.items()

@@ -21,6 +21,8 @@ Axes = tuple[str, ...]  # A name for each axis of an array.
 Sizes = Mapping[str, Size]
 Layout = Mapping[str, MeshAxes]  # The mesh axes that split each named axis.
 
+_ALONG = "_along_"
+
 
 def token_axes(count: int) -> Axes:
     return tuple(f"token{i}" for i in range(count))
@@ -28,6 +30,16 @@ def token_axes(count: int) -> Axes:
 
 def is_token_axis(axis: str) -> bool:
     return axis.startswith("token")
+
+
+def blocks_along(axis: str, owner: str) -> str:
+    """The axis of an array that has a number for each block of `axis`, and is split like it."""
+    return f"{owner}{_ALONG}{axis}"
+
+
+def axis_under(axis: str) -> str | None:
+    """The inverse of `blocks_along`, or None for any other axis."""
+    return axis.partition(_ALONG)[2] or None
 
 
 class Sum(NamedTuple):

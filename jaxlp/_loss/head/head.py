@@ -1,6 +1,7 @@
 """A head owns its arrays. It makes a chunk's logits, and takes their gradient back."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,13 @@ from jaxlp._core.sharding.specs import varying_axes, varying_over
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import BF16, F16, F32, F64, Shape, Size, is_symbolic, sum_dtype
 from jaxlp._loss.dense import Dense, Gradient, resized
-from jaxlp._loss.head.kernel import Multiplied, Projection, has_product_kernel
+from jaxlp._loss.head.kernel import has_product_kernel
+from jaxlp._loss.head.operands import Multiplied, Projection
 from jaxlp._loss.head.product import Product
 from jaxlp._loss.head.sparsify import Samples
 from jaxlp._loss.masks import Masks
 from jaxlp._loss.shaping import Shaping
+from jaxlp._rows.quantized import Matrices, Quantized, operand_like, repeated, with_grids
 
 
 @record
@@ -37,11 +40,23 @@ class Sampling:
 
 
 @record
-class Head:
-    """The logits `hidden @ matrix.T + bias`, before their shaping and their masks."""
+class LowRank:
+    """A second product in a head's logits. `matrix_dtype` is as in `Projection.head_dtype`."""
 
     hidden: Array
-    matrix: Array
+    matrix: Matrices
+    matrix_dtype: np.dtype = static()
+
+
+@record
+class Head:
+    """The logits `hidden @ matrix.T + bias`, before their shaping and their masks.
+
+    A `low_rank` adds its own product to them. Each method treats it as one more head: `thin`.
+    """
+
+    hidden: Array
+    matrix: Matrices
     bias: Array | None
     projection: Projection = static()
     classes: Split = static()
@@ -49,6 +64,7 @@ class Head:
     chunk_size: Size | None = static()
     sampling: Sampling | None = None
     masks: Masks | None = None
+    low_rank: LowRank | None = None
 
     @property
     def rows(self) -> Array:
@@ -69,12 +85,31 @@ class Head:
         """Holds the logits' gradient at any scale, which fp16 would not."""
         return F32 if self.projection.dtype == F16 else self.projection.dtype
 
+    # The low rank.
+
+    @property
+    def thin(self) -> "Head":
+        low_rank = self.low_rank
+        assert low_rank is not None
+        projection = dataclasses.replace(self.projection, head_dtype=low_rank.matrix_dtype)
+        return Head(
+            low_rank.hidden, low_rank.matrix, None, projection, self.classes, Shaping(), None
+        )
+
+    def with_thin(self, change: Callable[["Head"], "Head"]) -> "Head":
+        """With `change` applied to its low rank, if it has one."""
+        if self.low_rank is None:
+            return self
+        thin = change(self.thin)
+        low_rank = dataclasses.replace(self.low_rank, hidden=thin.hidden, matrix=thin.matrix)
+        return dataclasses.replace(self, low_rank=low_rank)
+
     # Sampled gradients.
 
     @property
     def has_factors(self) -> bool:
         """Of a derivative, or of what is mapped: whether it has any array that makes the logits."""
-        return not is_empty((self.hidden, self.matrix, self.bias))
+        return not is_empty((self.hidden, self.matrix, self.bias, self.low_rank))
 
     @property
     def samples(self) -> Samples:
@@ -95,8 +130,8 @@ class Head:
     def resized(self, width: Size) -> "Head":
         """With more or less padding."""
         return dataclasses.replace(
-            self,
-            matrix=resized(self.matrix, self.projection.class_axis, width),
+            self.with_thin(lambda thin: thin.resized(width)),
+            matrix=_resized(self.matrix, self.projection.class_axis, width),
             bias=None if self.bias is None else resized(self.bias, -1, width),
             classes=dataclasses.replace(self.classes, length=width),
         )
@@ -104,14 +139,15 @@ class Head:
     def as_operand(self) -> "Head":
         """If the caller splits the classes, the gradient of `hidden` crosses devices unrounded."""
         hidden = self.hidden.astype(self.wide) if self.classes.axes else self.hidden
-        matrix = varying_over(varying_axes(self.classes.start), self.matrix)
-        return dataclasses.replace(self, hidden=hidden, matrix=matrix)
+        varying = varying_axes(self.classes.start)
+        matrix = jax.tree.map(lambda array: varying_over(varying, array), self.matrix)
+        return dataclasses.replace(self.with_thin(Head.as_operand), hidden=hidden, matrix=matrix)
 
     def axes(self, classes: str, depth: str) -> "Head":
         return dataclasses.replace(
-            self,
+            self.with_thin(lambda thin: thin.axes(classes, f"{depth}_rank")),
             hidden=Operand(*self.projection.axes("hidden", classes, depth)),
-            matrix=Operand(*self.projection.axes("head", classes, depth)),
+            matrix=operand_like(self.matrix, depth, *self.projection.axes("head", classes, depth)),
             bias=None if self.bias is None else Operand(classes),
             sampling=self.sampling and self.sampling.axes(f"{depth}_slots"),
             masks=self.masks and self.masks.axes(depth),
@@ -129,17 +165,20 @@ class Head:
             fits = not is_derivative or dtype in (BF16, array.dtype)
             return array.astype(dtype if fits else self.wide)
 
-        hidden, matrix = jax.tree.map(rounded, (self.hidden, self.matrix))
-        if by_xla and self.classes.is_padded and "reverse" in chunk.modes and matrix is not None:
-            real = self.classes.is_real(matrix.shape, self.projection.class_axis)
-            matrix = jnp.where(real, matrix, 0)
-        return dataclasses.replace(self, hidden=hidden, matrix=matrix)
+        hidden, matrix = jax.tree.map(rounded, self.hidden), self.matrix
+        if matrix is not None and not isinstance(matrix, Quantized):
+            matrix = rounded(matrix)
+            if by_xla and self.classes.is_padded and "reverse" in chunk.modes:
+                real = self.classes.is_real(matrix.shape, self.projection.class_axis)
+                matrix = jnp.where(real, matrix, 0)
+        ready = self.with_thin(lambda thin: thin.prepared(chunk, is_derivative))
+        return dataclasses.replace(ready, hidden=hidden, matrix=matrix)
 
     # In a chunk.
 
     def logits(self, chunk: Chunk, kept: Array, made: Array | None = None) -> Dense:
         """If they have been `made` already, only their derivatives are computed."""
-        values = self._product(self.wide, Multiplied(kept, hidden=self.hidden, head=self.matrix))
+        values = self._both_products(kept)
         if self.bias is not None:
             values += self.bias.astype(self.wide)[None]
         return Dense(
@@ -156,11 +195,17 @@ class Head:
 
     def logits_from(self, shard: Shard, kept: Array, start: Array, length: Size) -> Array:
         """Those of a range of this device's classes, with their masks applied."""
-        operands = Multiplied(kept, hidden=self.hidden, head=self.matrix, start=start)
-        values = Product(self.projection, self.classes, self.wide, length)(operands)
+        values = self._both_products(kept, start, length)
         if self.bias is not None:
             values += sliced_in_a_loop(shard, self.bias, start, length, 0).astype(self.wide)[None]
         return values if self.masks is None else self.masks.applied(values, self.classes, start)
+
+    def _both_products(self, kept: Array, start: Array | None = None, length: Size = 0) -> Array:
+        addend = None if self.low_rank is None else self.thin._both_products(kept, start, length)
+        operands = Multiplied(
+            kept, hidden=self.hidden, head=self.matrix, addend=addend, start=start
+        )
+        return Product(self.projection, self.classes, self.wide, length)(operands)
 
     def pull(
         self,
@@ -174,9 +219,18 @@ class Head:
 
         The products add in place, and round to the dtypes of `wanted`.
         """
-        if gradient.units is not None:
-            return self._pull_in_units(kept, gradient.values, gradient.units, wanted, totals)
-        common = Multiplied(kept, logits=gradient.values, scale=scale)
+        if gradient.units is None:
+            found = self._pull_at_once(kept, gradient.values, wanted, totals, scale)
+        else:
+            found = self._pull_in_units(kept, gradient.values, gradient.units, wanted, totals)
+        return found.with_thin(
+            lambda thin: thin.pull(kept, gradient, wanted.thin, totals.thin, scale)
+        )
+
+    def _pull_at_once(
+        self, kept: Array, d_logits: Array, wanted: "Head", totals: "Head", scale: Array | None
+    ) -> "Head":
+        common = Multiplied(kept, logits=d_logits, scale=scale)
         hidden = matrix = bias = None
         if wanted.hidden is not None:
             operands = dataclasses.replace(common, head=self.matrix, addend=totals.hidden)
@@ -185,7 +239,7 @@ class Head:
             operands = dataclasses.replace(common, hidden=self.hidden, addend=totals.matrix)
             matrix = self._product(wanted.matrix.dtype, operands)
         if wanted.bias is not None:
-            bias = jnp.where(kept[:, None], gradient.values, 0).sum(0, self.wide)
+            bias = jnp.where(kept[:, None], d_logits, 0).sum(0, self.wide)
             bias = added(bias if scale is None else bias * scale, totals.bias)
         return dataclasses.replace(self, hidden=hidden, matrix=matrix, bias=bias)
 
@@ -214,6 +268,21 @@ class Head:
 
 
 AnyLogits = Dense | Head
+
+
+def _resized(matrix: Matrices, axis: int, length: Size) -> Matrices:
+    if not isinstance(matrix, Quantized):
+        return resized(matrix, axis, length)
+    if matrix.shape[axis] == length:
+        return matrix
+
+    def of_grid(grid: Array) -> Array:
+        is_for_all = grid.shape[axis] == 1
+        return (
+            grid if is_for_all else resized(repeated(grid, axis, matrix.shape[axis]), axis, length)
+        )
+
+    return with_grids(matrix, of_grid, values=resized(matrix.values, axis, length))
 
 
 def alignment(shard: Shard, classes: Size, depth: Size, tokens: Size) -> int:

@@ -1,7 +1,4 @@
-"""The custom call of a head's product, and its stand-in. cc/ffi/decode_product.h reads it."""
-
-import dataclasses
-from typing import Literal
+"""The custom call of a head's product, and when it runs. cc/ffi/decode_product.h reads it."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,72 +6,17 @@ from jax import Array
 
 from jaxlp._core import backends
 from jaxlp._core.loop.body import TOKENS, VOCABULARY
-from jaxlp._core.loop.chunks import sliced_in_a_loop
 from jaxlp._core.operation.kernel import Buffer, call
-from jaxlp._core.records import record
-from jaxlp._core.sharding.signature import Axes, Shard
+from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.split import Split
-from jaxlp._core.types import BF16, F32, sum_dtype
+from jaxlp._core.types import BF16, F32, is_symbolic
+from jaxlp._loss.head import plain
+from jaxlp._loss.head.operands import MATRICES, Multiplied, Projection
+from jaxlp._rows.quantized import Quantized, kernel_operands
 
 _TARGET = "jaxlp_head_product"
-
-Matrix = Literal["logits", "hidden", "head"]
-MATRICES: tuple[Matrix, ...] = ("logits", "hidden", "head")
-
-
-@dataclasses.dataclass(frozen=True)
-class Projection:
-    """How hidden states and a head make logits.
-
-    Attributes:
-      dtype: what the products take.
-      head_dtype: what the head is stored in.
-      precision: the value of `jax.default_matmul_precision` at the call.
-    """
-
-    layout: str
-    dtype: np.dtype
-    head_dtype: np.dtype
-    precision: str
-
-    def axes(self, matrix: Matrix, classes: str = VOCABULARY, depth: str = "depth") -> Axes:
-        if matrix == "head":
-            return (classes, depth) if self.layout == "vd" else (depth, classes)
-        return (TOKENS, classes if matrix == "logits" else depth)
-
-    @property
-    def class_axis(self) -> int:
-        """The head's, counted from the end."""
-        return -2 if self.layout == "vd" else -1
-
-
-@record
-class Multiplied:
-    """The operands of `addend + scale * product`, with two of the three matrices.
-
-    The logits of ignored tokens and of padding are unspecified as a result. As an operand, the
-    former have to be finite and the latter zeros.
-
-    Attributes:
-      start: the first class, if the result is the logits of a range of them.
-    """
-
-    kept: Array
-    logits: Array | None = None
-    hidden: Array | None = None
-    head: Array | None = None
-    addend: Array | None = None
-    scale: Array | None = None
-    start: Array | None = None
-
-    @property
-    def factors(self) -> dict[Matrix, Array]:
-        return {name: getattr(self, name) for name in MATRICES if getattr(self, name) is not None}
-
-    @property
-    def result(self) -> Matrix:
-        (lacking,) = (name for name in MATRICES if name not in self.factors)
-        return lacking
+# With up to this many tokens, widening a quantized head for XLA takes longer than the kernel does.
+_FEW_TOKENS = 64
 
 
 def has_product_kernel(shard: Shard) -> bool:
@@ -84,9 +26,15 @@ def has_product_kernel(shard: Shard) -> bool:
 def product(
     shard: Shard, x: Multiplied, projection: Projection, classes: Split, result: Buffer
 ) -> Array:
-    if has_product_kernel(shard):
+    if has_product_kernel(shard) or _widens_faster_than_xla(shard, x):
         return _kernel_product(shard, x, projection, classes, result).astype(result.dtype)
-    return _plain_product(shard, x, projection, result).astype(result.dtype)
+    return plain.product(shard, x, projection, classes, result).astype(result.dtype)
+
+
+def _widens_faster_than_xla(shard: Shard, x: Multiplied) -> bool:
+    tokens = x.kept.shape[0]
+    has_few = not is_symbolic(tokens) and tokens <= _FEW_TOKENS
+    return isinstance(x.head, Quantized) and has_few and shard.has_kernel(_TARGET, portable=False)
 
 
 def _kernel_product(
@@ -103,7 +51,7 @@ def _kernel_product(
         _TARGET,
         operands={
             "left": left,
-            "right": right,
+            **kernel_operands("right", right),
             "addend": x.addend,
             "kept": x.kept.astype(jnp.uint8),
             "class_limit": classes.real_length[None],
@@ -119,27 +67,3 @@ def _kernel_product(
         },
     )
     return found
-
-
-def _plain_product(shard: Shard, x: Multiplied, projection: Projection, result: Buffer) -> Array:
-    """XLA reads all of the head, so its padding has to be finite."""
-    left, right = x.factors.values()
-    kept = x.kept[:, None]
-    if x.result == "head":
-        right = jnp.where(kept, right, 0)
-    if x.start is not None:
-        right = sliced_in_a_loop(shard, right, x.start, result.shape[-1], projection.class_axis)
-    wide = sum_dtype(projection.dtype)
-    exact = projection.dtype == BF16 or left.dtype == right.dtype == projection.dtype
-    subscripts = {"logits": "tv", "hidden": "td", "head": projection.layout}
-    found = jnp.einsum(
-        f"{','.join(subscripts[name] for name in x.factors)}->{subscripts[x.result]}",
-        *(factor.astype(projection.dtype if exact else wide) for factor in (left, right)),
-        precision=projection.precision,
-        preferred_element_type=wide,
-    )
-    if x.scale is not None:
-        found *= x.scale
-    if x.result == "hidden":
-        found = jnp.where(kept, found, 0)
-    return found if x.addend is None else found + x.addend

@@ -4,9 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.loop.body import TOKENS, Chunk
 from jaxlp._core.loop.chunks import sliced_in_a_loop
 from jaxlp._core.loop.loop import in_chunks
@@ -14,10 +14,12 @@ from jaxlp._core.records import along, emptied, record
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.types import F64, INT32, is_symbolic
 from jaxlp._loss.function import PerToken
+from jaxlp._loss.head import slabs
 from jaxlp._loss.head.body import Inputs
 from jaxlp._loss.head.head import Head
 from jaxlp._loss.head.sparse_products import SLAB_ELEMENTS, OnSlots, pull_samples, slab_size
 from jaxlp._loss.head.sparsify import Samples
+from jaxlp._rows.quantized import Matrices, Quantized, in_floats
 from jaxlp._rows.sums.operations import DotRows, Factors, rows_or_zeros
 from jaxlp._rows.types import PADDING, Side, Source
 
@@ -41,6 +43,10 @@ class _Picking(OnSlots):
     def values(self, chunk: Chunk, x: Inputs) -> PerToken:
         head, ids = self._own(chunk, x)
         found = _inner_products(chunk.shard, head, ids).astype(head.wide)
+        if head.low_rank is not None:
+            rounded = head.thin.hidden.astype(head.projection.dtype)
+            thin = dataclasses.replace(head.thin, hidden=rounded)
+            found += _inner_products(chunk.shard, thin, ids).astype(head.wide)
         if head.bias is not None:
             found += rows_or_zeros(head.bias[:, None], ids, head.wide)[..., 0]
         return PerToken(aux=found)
@@ -68,38 +74,41 @@ class _Pulling(_Picking):
 
 def _inner_products(shard: Shard, head: Head, ids: Array) -> Array:
     """A head that has to be transposed or rounded first is copied a little at a time."""
-    projection = head.projection
+    projection, matrix = head.projection, head.matrix
     hidden = head.hidden.astype(F64) if projection.dtype == F64 else head.hidden
     is_by_rows = projection.layout == "vd"
-    is_held = jnp.promote_types(projection.head_dtype, projection.dtype) == projection.dtype
+    is_held = isinstance(matrix, Quantized) or _holds(projection.dtype, projection.head_dtype)
 
-    def with_rows(rows: Array, ids: Array, hidden: Array) -> Array:
-        rows = rows if is_held else rows.astype(projection.dtype)
+    def with_rows(rows: Matrices, ids: Array, hidden: Array) -> Array:
         return DotRows()(Factors(Source(rows, ids, Side(PADDING)), Source(hidden)))
 
-    def as_rows(matrix: Array) -> Array:
-        return matrix if is_by_rows else matrix.T
+    def with_part(part: Matrices, ids: Array, hidden: Array) -> Array:
+        rows = in_floats(part) if is_by_rows else in_floats(part).T
+        return with_rows(rows if is_held else rows.astype(projection.dtype), ids, hidden)
 
+    if is_by_rows and is_held:
+        return with_rows(matrix, ids, hidden)
     depth = hidden.shape[-1]
-    classes = head.matrix.shape[projection.class_axis]
-    if (is_by_rows and is_held) or is_symbolic(classes, depth):
-        return with_rows(as_rows(head.matrix), ids, hidden)
+    classes = matrix.shape[projection.class_axis]
+    if is_symbolic(classes, depth):
+        return with_part(matrix, ids, hidden)
 
     if not is_symbolic(ids.size) and ids.size * depth <= SLAB_ELEMENTS and ids.size < classes:
-        named = jnp.take(head.matrix, ids.ravel(), projection.class_axis, mode="clip")
+        named = slabs.taken(shard, matrix, projection.class_axis, ids.ravel())
         places = jnp.arange(ids.size, dtype=INT32).reshape(ids.shape)
-        return with_rows(as_rows(named), jnp.where(ids == PADDING, PADDING, places), hidden)
+        return with_part(named, jnp.where(ids == PADDING, PADDING, places), hidden)
 
     size = slab_size(classes, depth)
     if size == depth:
-        return with_rows(as_rows(head.matrix), ids, hidden)
+        return with_part(matrix, ids, hidden)
 
-    def add_slab(index: Array, total: Array) -> Array:
-        start = jnp.minimum(index * size, depth - size)  # The last may overlap the one before.
-        slab = sliced_in_a_loop(shard, head.matrix, start, size, 1 if is_by_rows else 0)
-        is_new = start + jnp.arange(size, dtype=INT32) >= index * size
+    def add_slab(start: Array, is_new: Array, total: Array) -> Array:
+        slab = slabs.sliced(shard, matrix, 1 if is_by_rows else 0, start, size)
         part = jnp.where(is_new[None], sliced_in_a_loop(shard, hidden, start, size, 1), 0)
-        return total + with_rows(as_rows(slab), ids, part).astype(head.wide)
+        return total + with_part(slab, ids, part).astype(head.wide)
 
-    start = jnp.zeros_like(ids, head.wide)
-    return jax.lax.fori_loop(0, ceil_div(depth, size), add_slab, start)
+    return slabs.over_slabs(depth, size, add_slab, jnp.zeros_like(ids, head.wide))
+
+
+def _holds(dtype: np.dtype, other: np.dtype) -> bool:
+    return jnp.promote_types(other, dtype) == dtype

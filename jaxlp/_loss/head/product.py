@@ -22,7 +22,9 @@ from jaxlp._core.sharding.partitioning import ShardedOperation
 from jaxlp._core.sharding.signature import Axes, Operand, Result, Shard, Signature
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import Size, is_symbolic, sum_dtype
-from jaxlp._loss.head.kernel import MATRICES, Multiplied, Projection, product
+from jaxlp._loss.head.kernel import product
+from jaxlp._loss.head.operands import MATRICES, Multiplied, Projection
+from jaxlp._rows.quantized import operand_like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,10 @@ class Product(ShardedOperation[Multiplied, Array], TwoModes[Multiplied, Array]):
 
     def signature(self, types: Multiplied) -> Signature:
         axes = self._result_axes(types)
-        matrices = {name: Operand(*self.projection.axes(name)) for name in MATRICES}
+        matrices = {
+            name: operand_like(getattr(types, name), name, *self.projection.axes(name))
+            for name in MATRICES
+        }
         operands = Multiplied(
             Operand(TOKENS), **matrices, addend=Operand(*axes), scale=Operand(), start=Operand()
         )

@@ -19,7 +19,8 @@ from jaxlp._core.types import INT32, Size, is_symbolic
 from jaxlp._loss.head.body import Inputs, OnLogits
 from jaxlp._loss.head.head import Head
 from jaxlp._loss.head.sparsify import Samples
-from jaxlp._rows.sums import kernels
+from jaxlp._rows.quantized import Matrices, in_floats, read_dtype
+from jaxlp._rows.sums import kernels, plain
 from jaxlp._rows.types import PADDING, Side, Sink, Source
 
 # A "dv" head is transposed in slabs of up to this many elements, unless they would be too narrow.
@@ -72,7 +73,10 @@ def pull_samples(shard: Shard, head: Head, samples: Samples, wanted: Head, total
         ones = jnp.ones_like(slots.values[:, :1])
         bias = rows.spread(ones, classes, wanted.bias.dtype)[:, 0]
     found = dataclasses.replace(emptied(head), hidden=hidden, matrix=matrix, bias=bias)
-    return added(found, totals)
+    found = added(found, totals)
+    return found.with_thin(
+        lambda _: pull_samples(shard, head.thin, samples, wanted.thin, totals.thin)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +84,7 @@ class _Kernels:
     shard: Shard
     slots: Samples
 
-    def pooled(self, table: Array, dtype: np.dtype) -> Array:
+    def pooled(self, table: Matrices, dtype: np.dtype) -> Array:
         """For each token, the weighted sum of its classes' rows."""
         source = Source(table, self.slots.ids, Side(PADDING))
         sink = Sink((self.slots.ids.shape[0], table.shape[1]), dtype, None)
@@ -98,10 +102,9 @@ class _SlotBySlot:
 
     slots: Samples
 
-    def pooled(self, table: Array, dtype: np.dtype) -> Array:
+    def pooled(self, table: Matrices, dtype: np.dtype) -> Array:
         def add(total: Array, ids: Array, values: Array) -> Array:
-            rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            return total + values * rows.astype(values.dtype)
+            return total + values * plain.gather(Source(table, ids), values.dtype, linear=True)
 
         return self._summed(add, (self.slots.ids.shape[0], table.shape[1])).astype(dtype)
 
@@ -130,22 +133,20 @@ def slab_size(classes: int, depth: int) -> int:
 
 
 def _on_columns(
-    shard: Shard, classes: Size, function: Callable[[Array], Array], array: Array
+    shard: Shard, classes: Size, function: Callable[[Array], Array], array: Matrices
 ) -> Array:
     """`function(array.T).T`, for a function that takes each of the depth's columns by itself."""
     depth = array.shape[0]
-    if is_symbolic(depth, classes):
-        return function(array.T).T
-    size = slab_size(classes, depth)
+    size = depth if is_symbolic(depth, classes) else slab_size(classes, depth)
     if size == depth:
-        return function(array.T).T
+        return function(in_floats(array).T).T
 
     # Kernels move the slabs. On a CPU, XLA would widen all of a bf16 result to update one.
     def step(index: Array, result: Array) -> Array:
         rows = index * size + jnp.arange(size, dtype=INT32)
-        slab = kernels.gather(shard, Source(array, rows), array.dtype, linear=True)
+        slab = kernels.gather(shard, Source(array, rows), read_dtype(array), linear=True)
         return kernels.set_rows(shard, result, rows, function(slab.T).T)
 
-    whole = jax.eval_shape(lambda: function(array.T).T)
-    start = jnp.zeros_like(array, whole.dtype, whole.shape)
+    whole = jax.eval_shape(lambda: function(in_floats(array).T).T)
+    start = jnp.zeros_like(jax.tree.leaves(array)[0], whole.dtype, whole.shape)
     return jax.lax.fori_loop(np.int32(0), np.int32(ceil_div(depth, size)), step, start)

@@ -13,6 +13,7 @@ from jaxlp._core.operation.kernel import Buffer, Kernel, call
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import F32, INT32, Size, is_symbolic
 from jaxlp._rows.bags import plain
+from jaxlp._rows.quantized import Matrices, kernel_operands
 from jaxlp._rows.sums import kernels as sums
 from jaxlp._rows.types import BagSource, Feature, Side, Sink, Source
 
@@ -49,12 +50,13 @@ def _max_rows(
     return maxima, winners
 
 
-def _shrink_rows(table: Array, ids: Array, side: Side, max_norm: float, width: Split) -> Array:
+def _shrink_rows(table: Matrices, ids: Array, side: Side, max_norm: float, width: Split) -> Array:
     if width.axes:  # A row's squares have to cross devices.
         return plain.shrink_rows(table, ids, side, max_norm, width)
     shrinks = Buffer((*ids.shape, 2), F32)
     attributes = {"padding_id": sums.special_id(side.padding_id), "max_norm": np.float32(max_norm)}
-    return call(shrink_rows.target, {"table": table, "ids": ids.ravel()}, shrinks, attributes)
+    operands = {**kernel_operands("table", table), "ids": ids.ravel()}
+    return call(shrink_rows.target, operands, shrinks, attributes)
 
 
 def _spread_winners(source: Source, winners: Array, sink: Sink, weights: Array | None) -> Array:

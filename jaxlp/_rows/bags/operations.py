@@ -20,6 +20,7 @@ from jaxlp._core.types import INT32, sum_dtype
 from jaxlp._rows.bags import kernels, scaling
 from jaxlp._rows.bags.segments import Segments
 from jaxlp._rows.bags.winners import TakeWinners, Won, merge_maxima
+from jaxlp._rows.quantized import Matrices, Quantized
 from jaxlp._rows.slots import as_more_slots, matrix_operand, own_bag_ids, slots_operand
 from jaxlp._rows.sums.operations import Gather
 from jaxlp._rows.types import BAD_ID, PADDING, BagSource, Feature, Side, Source, is_id
@@ -29,7 +30,7 @@ from jaxlp._rows.types import BAD_ID, PADDING, BagSource, Feature, Side, Source,
 class TableBags:
     """Bags of a table's rows. `rates` scale each slot's derivative in the table."""
 
-    table: Array
+    table: Matrices
     bags: Feature
     rates: Array | None = None
 
@@ -123,6 +124,7 @@ class Pool(ShardedOperation[TableBags, Pooled]):
                 ids = jnp.where(ids == 0, positions(ids.shape, -1), PADDING)
 
         if winners is not None:
+            assert not isinstance(table, Quantized)  # Nothing moves in the maxima of a constant.
             rows = TakeWinners(side, self.dtype)(Won(table, ids, winners, segments.located, rates))
         elif mode == "sum":
             rows = segments.pool(Source(table, ids, side), self.dtype, weights, rates)
@@ -144,7 +146,7 @@ def _whole_lists(slots: Split, per_slot: Array) -> Array:
 
 
 def _limited(
-    table: Array, ids: Array, side: Side, max_norm: float, rates: Array | None, dtype: np.dtype
+    table: Matrices, ids: Array, side: Side, max_norm: float, rates: Array | None, dtype: np.dtype
 ) -> tuple[Array, Array]:
     """For each slot, its row under `max_norm` as a matrix of one row, and its id in that matrix."""
     rows = Gather(dtype, linear=True)(Source(table, ids, side))

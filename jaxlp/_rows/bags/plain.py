@@ -12,6 +12,7 @@ from jaxlp._core.sharding.specs import resharded, rows_at, spec_of
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import INT32, Size, sum_dtype
 from jaxlp._rows.bags import scaling
+from jaxlp._rows.quantized import Matrices
 from jaxlp._rows.sums.plain import gather, read, scatter_sum, stack_index, sum_rows
 from jaxlp._rows.types import BAD_ID, PADDING, BagSource, Feature, Side, Sink, Source, is_id
 
@@ -123,7 +124,7 @@ def max_rows(source: BagSource, feature: Feature, dtype: np.dtype) -> tuple[Arra
     return slots.nan_if_unsound(jnp.where(winners < 0, 0, top)).astype(dtype), winners
 
 
-def shrink_rows(table: Array, ids: Array, side: Side, max_norm: float, width: Split) -> Array:
+def shrink_rows(table: Matrices, ids: Array, side: Side, max_norm: float, width: Split) -> Array:
     """See `scaling.shrinks_of`. The kernel needs whole rows, but this takes them split."""
     rows = gather(Source(table, ids, side), sum_dtype(table.dtype), linear=True)
     return scaling.shrinks_of(jnp.where(width.is_real(rows.shape, -1), rows, 0), max_norm, width)

@@ -15,6 +15,7 @@ from jaxlp._core.jax_internals import max_dim, min_dim
 from jaxlp._core.operation.kernel import Buffer, Kernel, call
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.types import F32, INT32, Size, is_symbolic
+from jaxlp._rows.quantized import kernel_operands
 from jaxlp._rows.sums import plain
 from jaxlp._rows.types import BagSource, Feature, Sink, Source, slots_shape
 
@@ -123,7 +124,8 @@ def call_pool(
     """Calls a kernel that reads bags straight from their ids. A maximum also gives its winners."""
     winners = [Buffer(pooled.shape, INT32)] if features[0].mode == "max" else []
     scratch = _pool_scratch(target, features, pooled)
-    operands = {"table": source.table, "shrinks": source.shrinks, **feature_operands(features)}
+    table = kernel_operands("table", source.table)
+    operands = {**table, "shrinks": source.shrinks, **feature_operands(features)}
     attributes = {
         "padding_id": special_id(source.side.padding_id),
         "elsewhere_id": special_id(source.side.elsewhere_id),
@@ -148,7 +150,7 @@ def call_sum(
     sums = Buffer(sink.shape, sink.dtype, in_place_of="table", may_overlap="table")
     partials = Buffer((2 * slice_count(slot_count, width), width), F32)
     per_slot = {"from_ids": _flat(source.ids), "to_ids": _flat(sink.ids), "weights": _flat(weights)}
-    operands = {"from": source.matrices, **per_slot, **more_operands}
+    operands = {**kernel_operands("from", source.matrices), **per_slot, **more_operands}
     results = sums, sort_scratch(slot_count), partials, more_scratch
     attributes = {
         "from_padding_id": special_id(source.side.padding_id),
@@ -162,9 +164,8 @@ def call_sum(
 def _gather(source: Source, dtype: np.dtype, linear: bool) -> Array:
     rows = Buffer((*slots_shape(source.ids), source.matrices.shape[-1]), dtype)
     attributes = {"padding_id": special_id(source.side.padding_id), "linear": linear}
-    return call(
-        gather.target, {"table": source.matrices, "ids": _flat(source.ids)}, rows, attributes
-    )
+    operands = {**kernel_operands("table", source.matrices), "ids": _flat(source.ids)}
+    return call(gather.target, operands, rows, attributes)
 
 
 def _sum_rows(source: Source, sink: Sink, weights: Array | None, linear: bool) -> Array:
@@ -190,8 +191,8 @@ def _sum_fixed_bags(
 
 def _dot_rows(left: Source, right: Source) -> Array:
     operands = {
-        "left": left.matrices,
-        "right": right.matrices,
+        **kernel_operands("left", left.matrices),
+        **kernel_operands("right", right.matrices),
         "left_ids": _flat(left.ids),
         "right_ids": _flat(right.ids),
     }

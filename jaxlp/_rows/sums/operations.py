@@ -28,6 +28,7 @@ from jaxlp._core.sharding.partitioning import ShardedOperation
 from jaxlp._core.sharding.signature import Operand, Result, Shard, Signature, Sum
 from jaxlp._core.sharding.specs import NO_SPEC, plainly_typed
 from jaxlp._core.types import is_symbolic, sum_dtype
+from jaxlp._rows.quantized import read_dtype
 from jaxlp._rows.slots import SinkType, as_more_slots, ids_on_shard, matrix_operand, slots_operand
 from jaxlp._rows.sums import kernels
 from jaxlp._rows.sums.few_rows import summed_into
@@ -45,7 +46,7 @@ class Gather(ShardedOperation[Source, Array]):
     def signature(self, x: Source) -> Signature:
         slots = slots_operand(x.ids)
         # The sum is exact in any dtype: one term is not zero.
-        narrower = min(self.dtype, x.matrices.dtype, key=lambda dtype: dtype.itemsize)
+        narrower = min(self.dtype, read_dtype(x.matrices), key=lambda dtype: dtype.itemsize)
         rows = Result((*slots.axes, "width"), self.dtype, Sum(("rows",), narrower), self.spec)
         return Signature.of(_source_operand(x, "rows", slots), rows)
 
@@ -169,9 +170,10 @@ class _SumBothTangents(Composite[Paired[Terms], Array]):
             return self.parts
         slot_count = math.prod(slots_shape(types.primal.weights))
         sums_size = self.result_types(types).size
-        if is_symbolic(source.matrices.size, slot_count, sums_size) or 2 * slot_count > MAX_COUNT:
+        source_size = math.prod(source.matrices.shape)
+        if is_symbolic(source_size, slot_count, sums_size) or 2 * slot_count > MAX_COUNT:
             return self.parts
-        return self._in_one_sum if source.matrices.size < sums_size else self.parts
+        return self._in_one_sum if source_size < sums_size else self.parts
 
     def _in_one_sum(self, x: Paired[Terms]) -> Array:
         x = jax.tree.map(plainly_typed, x)
@@ -202,8 +204,12 @@ class DotRows(ShardedOperation[Factors, Array]):
         return Signature.of(Factors(left, right, slots), dots)
 
     def run(self, shard: Shard, x: Factors) -> Array:
+        def unpadded(array: Array) -> Array:
+            has_columns = array.shape[-1] == shard.split("width").length  # Not so a block's scale.
+            return shard.unpad(array, ("width",), 0) if has_columns else array
+
         def own(row_axis: str, source: Source) -> Source:
-            matrices = shard.unpad(source.matrices, ("width",), 0)
+            matrices = jax.tree.map(unpadded, source.matrices)
             return _on_shard(shard, row_axis, replace(source, matrices=matrices))
 
         return kernels.dot_rows(shard, own("left_rows", x.left), own("right_rows", x.right))

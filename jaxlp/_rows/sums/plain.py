@@ -12,6 +12,7 @@ from jaxlp._core.arithmetic import positions
 from jaxlp._core.jax_internals import max_dim
 from jaxlp._core.sharding.specs import out_sharding, rows_at, spec_of
 from jaxlp._core.types import Shape, Size, sum_dtype
+from jaxlp._rows.quantized import Matrices, Quantized, block_size, dequantized, repeated, with_grids
 from jaxlp._rows.rounding import rounded
 from jaxlp._rows.types import BAD_ID, PADDING, Side, Sink, Source, is_id, slots_shape
 
@@ -27,15 +28,31 @@ def read(source: Source, ndim: int, dtype: np.dtype, bad: float) -> tuple[Array,
     """
     matrices, ids = source.matrices, source.ids
     if ids is None:
+        assert not isinstance(matrices, Quantized)
         rows = jnp.expand_dims(matrices, range(matrices.ndim - 1, ndim))
         return rows.astype(dtype), jnp.ones((1,) * (ndim + 1), bool)
     padding = is_id(ids, source.side.padding_id)[..., None]
     named = ((ids >= 0) & (ids < matrices.shape[-2]))[..., None] & ~padding
+    rows = _rows(matrices, ids).astype(dtype)
+    return jnp.where(named, rows, jnp.where(padding, 0, jnp.array(bad, dtype))), named
+
+
+def _rows(matrices: Matrices, ids: Array) -> Array:
+    if isinstance(matrices, Quantized):
+        return _dequantized_rows(matrices, ids)
     if 0 in matrices.shape[:-1]:  # JAX refuses to index an empty axis, even for no slots.
         sizes = matrices.shape[:-1]
         matrices = jnp.pad(matrices, [(0, int(size == 0)) for size in sizes] + [(0, 0)])
-    rows = rows_at(matrices, *stack_index(ids, matrices.ndim - 2), ids).astype(dtype)
-    return jnp.where(named, rows, jnp.where(padding, 0, jnp.array(bad, dtype))), named
+    return rows_at(matrices, *stack_index(ids, matrices.ndim - 2), ids)
+
+
+def _dequantized_rows(matrices: Quantized, ids: Array) -> Array:
+    *_, count, width = matrices.shape
+
+    def of_grid(grid: Array) -> Array:
+        return repeated(_rows(grid, ids // block_size(grid.shape[-2], count)), -1, width)
+
+    return dequantized(with_grids(matrices, of_grid, values=_rows(matrices.values, ids)))
 
 
 def gather(source: Source, dtype: np.dtype, linear: bool) -> Array:
