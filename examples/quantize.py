@@ -1,11 +1,12 @@
 """Reports a pretrained GPT-2's perplexity on a text file, and the bytes of its head, in each type.
 
-Only the head is quantized. The layers below it run once, in f32.
+Only the head is quantized. The layers below it run once, in f32. GPT-2's hidden states have a
+large mean, which multiplies the head's rounding errors. The second figure takes that mean out of
+them, and adds its exact logits as a bias.
 """
 
 import argparse
 import itertools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -36,11 +37,14 @@ def main() -> None:
     hidden = jnp.concatenate([layers(params, window[:, :-1]) for window in windows])
     labels = jnp.concatenate([window[:, 1:] for window in windows])
 
-    def report(name: str, head: jax.Array | jaxlp.Quantized) -> None:
-        loss = jaxlp.linear_cross_entropy(hidden, head, labels)
-        print(f"{name:22}{head.nbytes / 2**20:7.1f} MiB, perplexity {math.exp(loss):.2f}")
+    table, mean = params[TABLE], hidden[0].mean(0)
 
-    table = params[TABLE]
+    def report(name: str, head: jax.Array | jaxlp.Quantized) -> None:
+        as_it_is = jaxlp.linear_cross_entropy(hidden, head, labels)
+        centred = jaxlp.linear_cross_entropy(hidden - mean, head, labels, bias=table @ mean)
+        perplexities = f"{jnp.exp(as_it_is):.2f}, or {jnp.exp(centred):.2f} centred"
+        print(f"{name:22}{head.nbytes / 2**20:7.1f} MiB, perplexity {perplexities}")
+
     report("f32", table)
     report("bf16", table.astype(jnp.bfloat16))
     for code, block in FORMS:

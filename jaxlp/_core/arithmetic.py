@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
@@ -97,6 +98,17 @@ def with_tangent_of(value: Array, equal: Array) -> Array:
 def _tangent_of(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (value, equal), (_, tangent) = primals, tangents
     return with_tangent_of(value, equal), tangent.astype(value.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def rounded_value(x: Array, dtype: np.dtype) -> Array:
+    """Rounds a value, but not its gradient. Without the barrier, XLA may skip that."""
+    return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+
+
+rounded_value.defjvp(
+    lambda dtype, primals, tangents: (rounded_value(primals[0], dtype), tangents[0])
+)
 
 
 def shallow(depth: Array, scale: Array | None) -> Array:

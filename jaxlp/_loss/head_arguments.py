@@ -1,9 +1,12 @@
 """Checks the arrays of a head."""
 
+import dataclasses
+
 from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
+from jaxlp._core.types import F32, F64
 from jaxlp._loss.head.head import LowRank
 from jaxlp._rows.quantized import Matrices, Quantized, check_matrix
 
@@ -15,7 +18,10 @@ def check_head_matrix(head: Data | Quantized) -> Matrices:
             f"head must be a matrix; got shape {shape}. A model under vmap returns a copy "
             "of its head for each example. Map only the hidden states, and then make the Logits."
         )
-    return check_matrix("head", head)
+    matrix = check_matrix("head", head)
+    if isinstance(matrix, Quantized) and matrix.dtype == F64:  # It stands for f32 all the same.
+        return dataclasses.replace(matrix, scales=matrix.scales.astype(F32))
+    return matrix
 
 
 def check_head_arrays(

@@ -1,14 +1,12 @@
 """What the functions of logits mean. These hold all the logits, on every device."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlp import _loss
@@ -21,6 +19,7 @@ from jaxlp._core.arithmetic import (
     exp_or_zero,
     in_each_row,
     nan_unless,
+    rounded_value,
     scaled,
     shallow,
     times,
@@ -286,7 +285,7 @@ def _unshaped(logits: AnyLogits, kept: Array) -> Array:
     projection = logits.projection
     head = as_floats(logits.matrix)
     real = logits.classes.is_real(head.shape, projection.class_axis)
-    head = _rounded(jnp.where(real, head, 0).astype(logits.wide), projection.dtype)
+    head = rounded_value(jnp.where(real, head, 0).astype(logits.wide), projection.dtype)
     found = jnp.einsum(
         f"...d,{projection.layout}->...v",
         rows,
@@ -296,7 +295,7 @@ def _unshaped(logits: AnyLogits, kept: Array) -> Array:
     )
     if logits.low_rank is not None:
         u = resharded(
-            _rounded(logits.thin.hidden.astype(logits.wide), projection.dtype),
+            rounded_value(logits.thin.hidden.astype(logits.wide), projection.dtype),
             (*spec_of(rows)[:-1], None),
         )
         found += _unshaped(dataclasses.replace(logits.thin, hidden=u), kept)
@@ -304,15 +303,6 @@ def _unshaped(logits: AnyLogits, kept: Array) -> Array:
         return found
     bias = resharded(logits.bias).astype(logits.wide)
     return found + jax.lax.broadcast_to_rank(bias, found.ndim)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _rounded(x: Array, dtype: np.dtype) -> Array:
-    """Rounds a value, but not its gradient. Without the barrier, XLA may skip that."""
-    return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
-
-
-_rounded.defjvp(lambda dtype, primals, tangents: (_rounded(primals[0], dtype), tangents[0]))
 
 
 class _Softmax(NamedTuple):

@@ -63,19 +63,26 @@ def check_quantize(
 @compiled("dtype", "block", "axis")
 def _quantize(matrix: Array, dtype: np.dtype, block: int | None, axis: int) -> Quantized:
     largest = float((jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).max)
-    blocks = _in_blocks(jax.lax.stop_gradient(matrix), block, axis).astype(F32)
-    magnitudes = abs(blocks).max(axis + 1, keepdims=True, initial=0)
+    blocks = _in_blocks(jax.lax.stop_gradient(matrix), block, axis)
+    magnitudes = _magnitudes(blocks, axis + 1)
     # XLA would multiply by a constant's reciprocal, which is not exact where the quotient is.
     scales = magnitudes / jax.lax.optimization_barrier(jnp.float32(largest))
     # It would flush a smaller scale to 0, and a larger one could take a value back to infinity.
     limits = np.finfo(F32)
     scales = jnp.clip(scales, limits.tiny, float(limits.max) / largest * (1 - 2**-22))
-    is_finite = jnp.isfinite(blocks).all(axis + 1, keepdims=True)
+    is_finite = jnp.isfinite(magnitudes)
 
-    exact = jnp.where(is_finite, jnp.clip(blocks / scales, -largest, largest), 0)
+    exact = jnp.where(is_finite, jnp.clip(blocks.astype(F32) / scales, -largest, largest), 0)
     values = (exact if is_float(dtype) else jnp.round(exact)).reshape(matrix.shape).astype(dtype)
     scales = jnp.where(is_finite, scales, jnp.nan).squeeze(axis + 1)
     return Quantized(resharded(values, spec_of(matrix)), scales)
+
+
+def _magnitudes(blocks: Array, axis: int) -> Array:
+    """In f32. It compares bits, since on a CPU XLA would first copy 16-bit floats to f32."""
+    size = jnp.finfo(blocks.dtype).bits
+    bits = blocks.view(f"int{size}") & (2 ** (size - 1) - 1)
+    return bits.max(axis, keepdims=True, initial=0).view(blocks.dtype).astype(F32)
 
 
 def _in_blocks(matrix: Array, block: int | None, axis: int) -> Array:

@@ -17,7 +17,7 @@ from jaxlp._core.jax_internals import max_dim
 from jaxlp._core.records import Constant
 from jaxlp._core.sharding.signature import Operand, blocks_along
 from jaxlp._core.sharding.specs import resharded, spec_of
-from jaxlp._core.types import F32, Shape, Size
+from jaxlp._core.types import BF16, F16, F32, Shape, Size
 
 CODES = (np.dtype(jnp.int8), np.dtype(jnp.int4), np.dtype(jnp.float8_e4m3fn))
 
@@ -108,7 +108,7 @@ def _checked(name: str, matrix: Quantized) -> Quantized:
         return Quantized(values, scales)
     zero_points = arguments.real_array(f"the zero_points of {name}", matrix.zero_points)
     _check_blocks(f"the zero_points of {name}", zero_points, values)
-    if zero_points.dtype not in (*CODES, *arguments.FLOATS):
+    if zero_points.dtype not in (*CODES, BF16, F16, F32):
         zero_points = zero_points.astype(F32)
     return Quantized(values, scales, zero_points)
 

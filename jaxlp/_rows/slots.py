@@ -16,7 +16,7 @@ from jaxlp._core.sharding.signature import Axes, Operand, Shard, token_axes
 from jaxlp._core.sharding.specs import NO_SPEC
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import Size
-from jaxlp._rows.quantized import Matrices, operand_like
+from jaxlp._rows.quantized import Matrices, Quantized, operand_like
 from jaxlp._rows.types import BAD_ID, ELSEWHERE, PADDING, Side, Sink, is_id, slots_shape
 
 
@@ -64,8 +64,17 @@ def ids_on_shard(
     return shard.unpad(ids, slots, PADDING), Side(PADDING)
 
 
+def codes_not_to_copy(batch: Batch[X], table: Name) -> Name | None:
+    """A kernel's codes and grids have one stack, so mapping only a grid would copy the codes."""
+    if not isinstance(table, Quantized) or batch.can_copy(table.values):
+        return None
+    return table.values if any(name in batch.axes for name in jax.tree.leaves(table)) else None
+
+
 def as_more_slots(operation: Operation[X, Y], batch: Batch[X], table: Name) -> Mapped[Y]:
     """Runs a `vmap` as one more axis of slots. After the table's stack, that copies no table."""
+    if codes := codes_not_to_copy(batch, table):
+        return batch.in_a_loop(operation, codes)
     axis = batch.ndim(table) - 2
     return Mapped(operation(batch.along(axis, shared=[table])), axis)
 

@@ -139,6 +139,7 @@ class H100CompileTest(support.TestCase):
         (INT8, "dv", 1),
         (INT4, "vd", 32),
         (INT4, "dv", 1),
+        (INT4, "dv", 32),
         (FLOAT8, "vd", 1),
         (FLOAT8, "dv", 32),
     )
@@ -150,7 +151,8 @@ class H100CompileTest(support.TestCase):
             return quantized.decode(hidden, jaxlp.Quantized(*head), layout)
 
         scratch = compile_for_one(decode, *types).memory_analysis().temp_size_in_bytes
-        self.assertLessEqual(scratch, 2**24 if blocks == 1 else 2**26)  # The latter has slabs.
+        has_slabs = blocks > 1 or (code, layout) == (INT4, "dv")
+        self.assertLessEqual(scratch, 2**26 if has_slabs else 2**24)
 
     def test_lora_makes_no_copy_of_a_quantized_head(self):
         factors = ((TOKENS, DEPTH), BF16), ((DEPTH, 16), F32), ((CLASSES, 16), F32)
@@ -164,9 +166,8 @@ class H100CompileTest(support.TestCase):
 
         in_bf16 = scratch(lambda head: head, ((CLASSES, DEPTH), BF16))
         in_int8 = scratch(jaxlp.Quantized, ((CLASSES, DEPTH), INT8), ((CLASSES, 1), F32))
-        self.assertLessEqual(
-            in_int8, in_bf16 + 2**27
-        )  # Slabs of the head and of the logits' gradient.
+        slabs = 2**27  # Of the head, and of the logits' gradient.
+        self.assertLessEqual(in_int8, in_bf16 + slabs)
 
     def test_few_classes_go_to_xla(self):
         tokens = 2**22

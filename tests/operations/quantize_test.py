@@ -52,6 +52,13 @@ class QuantizeTest(support.TestCase):
         exact = np.vstack([oracle.f64(matrix[:2]), np.full((2, 2), np.nan)])
         self.assert_close(api.quantize(matrix, code).dense(), exact)
 
+    @parameterized.parameters((None, "vd"), (32, "vd"), (None, "dv"))
+    def test_makes_no_wide_copy(self, block, layout):
+        matrix = jax.ShapeDtypeStruct((8192, 2048), BF16)
+        run = jax.jit(lambda x: jaxlp.quantize(x, INT8, block=block, layout=layout))
+        scratch = run.lower(matrix).compile().memory_analysis().temp_size_in_bytes
+        self.assertLessEqual(scratch, matrix.size * BF16.itemsize * 1.1)
+
     def test_dense_and_sizes(self):
         matrix = quantized_oracle.draw(self, (6, 9), INT4, (2, 3), (3, 1), dtype=BF16)
         exact = quantized_oracle.exact(matrix)
@@ -64,7 +71,9 @@ class QuantizeTest(support.TestCase):
         def loss(table):
             rows = api.embedding(table, [0, 1], max_norm=0.5, scale_grad_by_freq=True)
             rows += api.embedding_bag(table, [[0, 1], [2, 2]], mode="max") + table.dense()[:2]
-            return api.linear_cross_entropy(rows, table, [1, 2])
+            logits = jaxlp.Logits(rows, table)
+            each = api.log_probs(logits).entropy + logits.take([[0]]).sum() + logits.dense().sum()
+            return api.cross_entropy(logits, [1, 2]) + jax.lax.cond(True, jnp.sum, jnp.max, each)
 
         table = quantized_oracle.draw(self, (4, 6), code, (4, 1))
         gradient = jax.jit(jax.grad(loss, allow_int=True))(table)

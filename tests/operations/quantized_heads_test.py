@@ -13,9 +13,9 @@ import jaxlp
 from jaxlp._core import backends
 from jaxlp._loss.head import picked, sparse_products
 from tests import oracle, quantized_oracle, sample_oracle, support
-from tests.operations import meshes
+from tests.operations import costs_test, meshes
 from tests.quantized_oracle import FLOAT8, INT4, INT8
-from tests.support import BF16, F32
+from tests.support import BF16, F16, F32
 
 MIB = 2**20
 TOKENS, DEPTH, RANK = 8, 24, 3
@@ -177,6 +177,26 @@ class FunctionsTest(ProblemTestCase):
         lowered = jax.jit(jax.grad(loss)).lower(problem.point)
         self.assertIn("sparsify", support.kernels_in(lowered.as_text()))
         self.assert_gradients(lowered.compile()(problem.point), problem.pulled(oracle.f64(sparse)))
+
+    @parameterized.parameters(1e-9, 1e6)
+    def test_take_keeps_a_tangent_that_fp16_would_not(self, size):
+        def take(head, *low_rank):
+            return jaxlp.Logits(np.ones((1, 2), F16), head, low_rank=low_rank).take([[0]])
+
+        point = tuple(np.ones(shape, F32) for shape in [(3, 2), (1, 1), (3, 1)])
+        _, slope = jax.jvp(take, point, tuple(F32.type(size) * x for x in point))
+        self.assert_close(slope, [[4 * size]])
+
+    def test_f64_scales_alone_keep_the_kernels(self):
+        problem = Problem(self, INT8, zero_points=(1, 1))
+        with jax.enable_x64():
+            head = jaxlp.Quantized(
+                problem.head.values, *map(oracle.f64, jax.tree.leaves(problem.head)[1:])
+            )
+            found = self.run_kernels(
+                support.product_kernels(), problem.logits(problem.point, head).dense
+            )
+        self.assert_close(found, problem.exact(problem.point), dtype=F32)
 
     def test_f64_has_no_kernels(self):
         problem = Problem(self, INT4, scales=(40, 1))
@@ -358,6 +378,32 @@ class QuantizedCostsTest(support.TestCase):
         scratch = self.scratch(products, functools.partial(decode, layout=layout), hidden, head)
         logits = tokens * 128256 * F32.itemsize / MIB
         self.assertLessEqual(scratch, 3 * logits + 24)
+
+    def test_vmap_over_scales_alone_copies_no_codes(self):
+        table = quantized_oracle.draw(self, (4000, 256), INT8, (4000, 1))
+        ids, factors = self.integers((2, 3), 4000), F32.type([1, 2, 4])
+
+        def run(values, scales):
+            own = jaxlp.Quantized(values, scales)
+            bags = jax.grad(lambda w: jaxlp.embedding_bag(own, ids, weights=w).sum())
+            return jaxlp.embedding(own, ids), bags(np.ones(ids.shape, F32))
+
+        arrays = table.values, factors[:, None, None] * table.scales
+        compiled = jax.jit(jax.vmap(run, (None, 0))).lower(*arrays).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, table.values.size)
+        rows = factors[:, None, None, None] * quantized_oracle.exact(table)[ids]
+        for found, exact in zip(compiled(*arrays), (rows, rows.sum(-1)), strict=True):
+            self.assert_close(found, exact)
+
+    def test_vmap_over_adapters_shares_the_heads_product(self):
+        problem = Problem(self, INT8)
+        hidden, u, b = problem.point
+        each = jax.vmap(lambda b: jaxlp.log_probs(problem.logits((hidden, u, b))).lse)
+        compiled = jax.jit(each).lower(np.stack([b, 2 * b, 3 * b])).compile()
+        in_loop = ["while/body" in line for line in costs_test.product_lines(compiled)]
+        self.assertCountEqual(in_loop, [False, True])
+        exact = [oracle.Softmax(problem.exact((hidden, u, k * b))).lse for k in (1, 2, 3)]
+        self.assert_close(compiled(np.stack([b, 2 * b, 3 * b])), exact)
 
 
 if __name__ == "__main__":

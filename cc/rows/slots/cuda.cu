@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) DotRows(DotArgs args, int lanes_log2
   WithTypeOnDevice(args.right.dtype, [&](auto right) {
     using Right = decltype(right);
     float recent = 0;
-#pragma unroll 2
+#pragma unroll(std::is_same_v<Left, AnyCode> ? 1 : 2)  // Two turns of that would spill.
     for (uint32_t column = team.lane * N; column < width; column += team.lanes * N) {
       const Floats<N> x = LoadFrom<Left, N>(args.left, a, column).Widen();
       const Floats<N> y = LoadFrom<Right, N>(args.right, b, column).Widen();

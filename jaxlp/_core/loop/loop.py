@@ -118,6 +118,10 @@ class Loop(ShardedOperation[Arrays, Arrays], TwoModes[Arrays, Arrays]):
         mapped = tuple((*names, *(work.prefix + name for name in names)) for names in self.mapped)
         return work.parted(Loop(work, self.chunk_size, mapped)(work.joined(x, given)))
 
+    def jvp(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
+        moving = omit(dx, self.work.underived.constants)
+        return super().jvp(x, moving) if moving else (self(x), {})
+
     def separately(self, x: Arrays, dx: Arrays) -> tuple[Arrays, Arrays]:
         _, dy = self.differentiated(Jvp(self.work, with_results=False), x, dx)
         return self(x), dy

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxlp._core.loop.body import TOKENS, Body, Chunk, Modes, as_declared
 from jaxlp._core.operation.base import Structure
-from jaxlp._core.records import added, jvp_of, named, omit, pick
+from jaxlp._core.records import added, jvp_of, named, omit, pick, without_constants
 from jaxlp._core.sharding.signature import Axes, Shard
 from jaxlp._core.types import Arrays, Size, is_float, sum_dtype
 
@@ -134,6 +134,12 @@ class Values(Pass):
     @property
     def results(self) -> DTypes:
         return dict(zip(self.outputs.names, self.dtypes, strict=True))
+
+    @property
+    def constants(self) -> list[str]:
+        """The inputs that lie in a `Constant`, which their names alone do not show."""
+        inputs = self.inputs.packed(self.inputs.names)
+        return list(omit(named(inputs), named(without_constants(inputs))))
 
     def results_record(self, arrays: Arrays) -> Any:
         return self.outputs.filled(arrays).get("results")

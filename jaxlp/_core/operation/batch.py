@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.jax_internals import mapped_first
-from jaxlp._core.records import Other, Record, named, names_of, omit, pick, rebuilt
-from jaxlp._core.types import Arrays, Size, is_float, is_symbolic, sum_dtype
+from jaxlp._core.records import Other, Record, floats_of, named, names_of, omit, pick, rebuilt
+from jaxlp._core.types import Arrays, Size, is_symbolic, sum_dtype
 
 # Copying an operand for each example is quicker than a loop, and up to here it costs little.
 _SMALL_BYTES = 2**20
@@ -80,7 +80,8 @@ class Batch(Generic[Record]):
         x = named(self.along(0, shared=named(self.operands)))
         shared = omit(x, self.axes)
         # A transposed loop would otherwise add up the examples' gradients in 16 bits.
-        wide = {n: a.astype(sum_dtype(a.dtype)) for n, a in shared.items() if is_float(a.dtype)}
+        moving = pick(shared, named(floats_of(self.operands)))
+        wide = {name: array.astype(sum_dtype(array.dtype)) for name, array in moving.items()}
 
         def run(example: Arrays) -> Other:
             floats = {name: _summed_in(shared[name], wide[name]) for name in wide}

@@ -23,7 +23,7 @@ from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import Size, sum_dtype
 from jaxlp._loss.dense import Dense, Gradient
 from jaxlp._loss.function import PerToken, RowFunction, Sides, where_kept
-from jaxlp._loss.head.head import AnyLogits, Head, alignment
+from jaxlp._loss.head.head import AnyLogits, Head, Made, alignment
 from jaxlp._loss.head.kernel import has_product_kernel
 
 
@@ -224,13 +224,17 @@ class Applying(OnLogits):
         return results, {i: d.rounded(Gradient(d.values)) for i, d in d_logits.items()}, d_given
 
     def has_common_work(self, mapped: Inputs) -> bool:
-        return not all(mapped.head(i).has_factors for i in self.heads)
+        return not all(mapped.head(i).bare.has_factors for i in self.heads)
 
-    def common(self, chunk: Chunk, x: Inputs, mapped: Inputs) -> dict[int, Array]:
-        """The logits of the heads that all the examples share."""
-        sides = self.on_shard(chunk, x)
-        shared = [i for i in self.heads if not mapped.head(i).has_factors]
-        return {i: sides[i].logits(chunk, x.kept).values for i in shared}
+    def common(self, chunk: Chunk, x: Inputs, mapped: Inputs) -> dict[int, Made]:
+        """What all the examples share of each head's logits."""
+        sides, made = self.on_shard(chunk, x), {}
+        for i in self.heads:
+            if not mapped.head(i).bare.has_factors:
+                is_whole = not mapped.head(i).has_factors
+                shared = sides[i] if is_whole else sides[i].bare
+                made[i] = Made(shared.logits(chunk, x.kept).values, is_whole)
+        return made
 
 
 def _masked(sides: Sides) -> Sides:

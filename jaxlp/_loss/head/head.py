@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,13 @@ class Sampling:
     def axes(self, slots: str) -> "Sampling":
         samples = jax.tree.map(lambda _: Operand(TOKENS, slots), self.samples)
         return Sampling(Operand(TOKENS), self.count, samples)
+
+
+class Made(NamedTuple):
+    """A chunk's logits, or unless `is_whole` those of the `bare` head."""
+
+    values: Array
+    is_whole: bool
 
 
 @record
@@ -86,6 +94,11 @@ class Head:
         return F32 if self.projection.dtype == F16 else self.projection.dtype
 
     # The low rank.
+
+    @property
+    def bare(self) -> "Head":
+        """Without its bias and its low rank."""
+        return dataclasses.replace(self, bias=None, low_rank=None)
 
     @property
     def thin(self) -> "Head":
@@ -176,13 +189,17 @@ class Head:
 
     # In a chunk.
 
-    def logits(self, chunk: Chunk, kept: Array, made: Array | None = None) -> Dense:
-        """If they have been `made` already, only their derivatives are computed."""
-        values = self._both_products(kept)
+    def logits(self, chunk: Chunk, kept: Array, made: Made | None = None) -> Dense:
+        """Of what has been `made` already, only the derivatives are computed."""
+        if made is None or made.is_whole:
+            values = self._both_products(kept)
+        else:
+            values = with_tangent_of(made.values, self.bare._both_products(kept))
+            values = values if self.low_rank is None else values + self.thin._both_products(kept)
         if self.bias is not None:
             values += self.bias.astype(self.wide)[None]
         return Dense(
-            values if made is None else with_tangent_of(made, values),
+            with_tangent_of(made.values, values) if made and made.is_whole else values,
             self.classes,
             self.shaping,
             gradient_dtype=self.gradient_dtype,
@@ -236,6 +253,7 @@ class Head:
             operands = dataclasses.replace(common, head=self.matrix, addend=totals.hidden)
             hidden = self._product(wanted.hidden.dtype, operands)
         if wanted.matrix is not None:
+            assert not isinstance(totals.matrix, Quantized)
             operands = dataclasses.replace(common, hidden=self.hidden, addend=totals.matrix)
             matrix = self._product(wanted.matrix.dtype, operands)
         if wanted.bias is not None:
@@ -256,6 +274,7 @@ class Head:
             factor = units * jnp.where(kept[:, None], self.hidden, 0).astype(self.wide)
             unit = fp16_unit(abs(factor).max(initial=0))
             factor = (factor / unit).astype(F16)
+            assert not isinstance(totals.matrix, Quantized)
             operands = Multiplied(kept, d_logits, factor, addend=totals.matrix, scale=unit)
             matrix = self._product(wanted.matrix.dtype, operands)
         if wanted.bias is not None:

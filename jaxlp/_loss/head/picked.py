@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlp._core.arithmetic import rounded_value
 from jaxlp._core.loop.body import TOKENS, Chunk
 from jaxlp._core.loop.chunks import sliced_in_a_loop
 from jaxlp._core.loop.loop import in_chunks
 from jaxlp._core.records import along, emptied, record
 from jaxlp._core.sharding.signature import Shard
-from jaxlp._core.types import F64, INT32, is_symbolic
+from jaxlp._core.types import F16, F32, F64, INT32, is_symbolic
 from jaxlp._loss.function import PerToken
 from jaxlp._loss.head import slabs
 from jaxlp._loss.head.body import Inputs
@@ -44,7 +45,7 @@ class _Picking(OnSlots):
         head, ids = self._own(chunk, x)
         found = _inner_products(chunk.shard, head, ids).astype(head.wide)
         if head.low_rank is not None:
-            rounded = head.thin.hidden.astype(head.projection.dtype)
+            rounded = _rounded(head.thin.hidden, head.projection.dtype)
             thin = dataclasses.replace(head.thin, hidden=rounded)
             found += _inner_products(chunk.shard, thin, ids).astype(head.wide)
         if head.bias is not None:
@@ -84,7 +85,7 @@ def _inner_products(shard: Shard, head: Head, ids: Array) -> Array:
 
     def with_part(part: Matrices, ids: Array, hidden: Array) -> Array:
         rows = in_floats(part) if is_by_rows else in_floats(part).T
-        return with_rows(rows if is_held else rows.astype(projection.dtype), ids, hidden)
+        return with_rows(rows if is_held else _rounded(rows, projection.dtype), ids, hidden)
 
     if is_by_rows and is_held:
         return with_rows(matrix, ids, hidden)
@@ -108,6 +109,13 @@ def _inner_products(shard: Shard, head: Head, ids: Array) -> Array:
         return total + with_part(slab, ids, part).astype(head.wide)
 
     return slabs.over_slabs(depth, size, add_slab, jnp.zeros_like(ids, head.wide))
+
+
+def _rounded(array: Array, dtype: np.dtype) -> Array:
+    """fp16 might not hold its derivatives, so those stay wide."""
+    if dtype != F16 or array.dtype == F16:
+        return array.astype(dtype)
+    return rounded_value(array.astype(F32), F16)
 
 
 def _holds(dtype: np.dtype, other: np.dtype) -> bool:

@@ -63,12 +63,11 @@ def _logits_of_quantized(
 ) -> Array:
     """With the scale and the addend, over which each slab is written in place."""
     hidden, axis = x.factors["hidden"], projection.class_axis % 2
-    has_only_class_scales = head.zero_points is None and head.scales.shape[1 - axis] == 1
-    scales_after = has_only_class_scales and projection.dtype != F64  # Weights are f32 values.
+    scales_after = _multiplies_bare_codes(shard, head, projection)
     if projection.dtype in (BF16, F16) and hidden.dtype == projection.dtype:
         projection = dataclasses.replace(projection, precision="default")  # It is exact anyway.
-    # A GPU's product widens bare codes by itself, but nothing that needs arithmetic.
-    is_fused = shard.platform == "cuda" and scales_after and projection.precision == "default"
+    # A GPU widens bare codes inside its product, but nothing that needs arithmetic.
+    is_fused = scales_after and shard.platform == "cuda" and projection.precision == "default"
     size = shape[1] if is_fused else _classes_at_once(shard, shape[1], hidden.shape[1])
 
     def of_classes(start: Array | None) -> Array:
@@ -119,6 +118,15 @@ def _hidden_of_quantized(
         return of_classes(logits, in_floats(head), 0)
     zeros = jnp.zeros_like(logits, sum_dtype(projection.dtype), shape)
     return slabs.over_slabs(head.shape[axis], size, add_slab, zeros)
+
+
+def _multiplies_bare_codes(shard: Shard, head: Quantized, projection: Projection) -> bool:
+    """Whether to apply each class's scale to its logits, and not to its weights."""
+    if head.zero_points is not None or head.scales.shape[projection.layout.index("d")] != 1:
+        return False
+    if shard.platform == "cuda" and projection.layout == "dv" and head.values.dtype == jnp.int4:
+        return False  # Before a loop, XLA would transpose all of them.
+    return projection.dtype != F64  # Its digits would show that the weights are f32 values.
 
 
 def _classes_at_once(shard: Shard, classes: Size, depth: Size) -> Size:

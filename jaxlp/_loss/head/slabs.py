@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import ceil_div, positions
+from jaxlp._core.arithmetic import ceil_div
 from jaxlp._core.loop.chunks import in_this_turn, sliced_in_a_loop
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.types import INT32, Size
@@ -17,6 +17,8 @@ def sliced(shard: Shard, head: Matrices, axis: int, start: Array, length: Size) 
     if not isinstance(head, Quantized):
         return sliced_in_a_loop(shard, head, start, length, axis)
     values = sliced_in_a_loop(shard, head.values, start, length, axis)
+    if shard.platform == "cuda" and shard.kernels and values.dtype == jnp.int4 and axis % 2 == 1:
+        values = _widened_as_it_lies(values)
     return _with_their_grids(shard, head, axis, start + jnp.arange(length, dtype=INT32), values)
 
 
@@ -26,12 +28,14 @@ def taken(shard: Shard, head: Matrices, axis: int, places: Array) -> Matrices:
     return _with_their_grids(shard, head, axis, places, _taken(shard, head.values, axis, places))
 
 
+def _widened_as_it_lies(columns: Array) -> Array:
+    """For a product with int4 columns, XLA would transpose the whole head before a loop."""
+    flat = jax.lax.optimization_barrier(columns.astype(jnp.int8).ravel())
+    return flat.reshape(columns.shape)
+
+
 def _taken(shard: Shard, array: Array, axis: int, places: Array) -> Array:
-    array = in_this_turn(shard, array, places)
-    if array.dtype != jnp.int4 or axis % 2 == 0:
-        return jnp.take(array, places, axis, mode="clip")
-    # To take columns, a GPU would first transpose all of it.
-    return array.at[positions(array.shape, 0), places[None]].get(mode="clip")
+    return jnp.take(in_this_turn(shard, array, places), places, axis, mode="clip")
 
 
 def _with_their_grids(

@@ -90,7 +90,7 @@ class _Slots:
         return pooled if self.sound is None else jnp.where(self.sound[..., None], pooled, jnp.nan)
 
 
-def _read_rows(matrices: Array, ids: Array | None, ndim: int, otherwise: int = 0) -> Array:
+def _read_rows(matrices: Matrices, ids: Array | None, ndim: int, otherwise: int = 0) -> Array:
     return read(Source(matrices, ids), ndim, matrices.dtype, bad=otherwise)[0]
 
 

@@ -29,7 +29,14 @@ from jaxlp._core.sharding.signature import Operand, Result, Shard, Signature, Su
 from jaxlp._core.sharding.specs import NO_SPEC, plainly_typed
 from jaxlp._core.types import is_symbolic, sum_dtype
 from jaxlp._rows.quantized import read_dtype
-from jaxlp._rows.slots import SinkType, as_more_slots, ids_on_shard, matrix_operand, slots_operand
+from jaxlp._rows.slots import (
+    SinkType,
+    as_more_slots,
+    codes_not_to_copy,
+    ids_on_shard,
+    matrix_operand,
+    slots_operand,
+)
 from jaxlp._rows.sums import kernels
 from jaxlp._rows.sums.few_rows import summed_into
 from jaxlp._rows.types import Source, slots_shape
@@ -130,6 +137,8 @@ class SumRows(ShardedOperation[Terms, Array]):
     def batch(self, batch: Batch[Terms]) -> Mapped[Array]:
         # The mapped axis goes after the shortest stack, so that an unmapped source is not copied.
         source = batch.names.source
+        if codes := codes_not_to_copy(batch, source.matrices):
+            return batch.in_a_loop(self, codes)
         axis = min(_stack_ndim(batch, source), self.sink.stack_ndim)
         shared = [source.matrices] if _stack_ndim(batch, source) == axis else []
         return Mapped(replace(self, sink=self.sink.under_vmap())(batch.along(axis, shared)), axis)
@@ -230,6 +239,8 @@ class DotRows(ShardedOperation[Factors, Array]):
         return replace(linear, right=_gradient(x.right, x.left, cotangent, x.rates))
 
     def batch(self, batch: Batch[Factors]) -> Mapped[Array]:
+        if codes := codes_not_to_copy(batch, batch.names.left.matrices):
+            return batch.in_a_loop(self, codes)
         sources = batch.names.left, batch.names.right
         axis = min(_stack_ndim(batch, source) for source in sources)
         shared = [source.matrices for source in sources if _stack_ndim(batch, source) == axis]
