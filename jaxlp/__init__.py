@@ -39,6 +39,7 @@ from jaxlp._loss import (
 from jaxlp._rows import (
     Bags,
     Quantized,
+    Table,
     TableSet,
     add_rows,
     embedding,
@@ -57,6 +58,7 @@ __all__ = [
     "Logits",
     "Quantized",
     "Sample",
+    "Table",
     "TableSet",
     "add_rows",
     "cross_entropy",

@@ -1,17 +1,22 @@
 """A `TableSet` in NumPy's float64, one bag at a time. Like oracle.py, it takes complex numbers."""
 
+import json
+import zlib
+
 import numpy as np
 
 from tests.oracle import f64, sound_bags
 
 
-def bags_of(entry):
+def bags_of(entry, mode):
     """The shape of a feature's bags, and each one's ids and weights, or None if it is unsound."""
     ids, offsets, weights = entry, None, None
     if hasattr(entry, "ids"):
         ids, offsets, weights = entry.ids, entry.offsets, entry.weights
     ids = np.asarray(ids, np.int64)
     weights = np.ones(ids.shape) if weights is None else f64(weights)
+    if mode is None:
+        ids, weights = ids[..., None], weights[..., None]
     *leading, slots = ids.shape
     bags = []
     for index in np.ndindex(*leading):
@@ -26,7 +31,7 @@ def terms_of(bag, mode):
     """A sound bag's ids without the padding, and the factor of each."""
     ids, weights = bag
     ids, weights = ids[ids != -1], weights[ids != -1]
-    divisor = {"sum": 1, "mean": weights.sum(), "sqrtn": np.sqrt((weights**2).sum())}[mode]
+    divisor = {"mean": weights.sum(), "sqrtn": np.sqrt((weights**2).sum())}.get(mode, 1)
     return ids, weights / (divisor or np.inf)
 
 
@@ -34,6 +39,7 @@ class Tables:
     """Weights have the range of the given arrays' dtype, and moments that of f32."""
 
     def __init__(self, arrays, features, optimizer="sgd", learning_rate=0.0, **options):
+        initial = options.pop("initial_accumulator_value", 0)
         self.dtypes = {name: np.asarray(array).dtype for name, array in arrays.items()}
         self.arrays = {name: f64(array) for name, array in arrays.items()}
         self.features = features
@@ -42,14 +48,15 @@ class Tables:
         defaults = {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "row_wise": False, "weight_decay": 0}
         self.options = defaults | options
         self.first = {name: np.zeros(array.shape) for name, array in self.arrays.items()}
-        self.second = dict(self.first)  # Row-wise, the columns are equal.
+        # Row-wise, the columns are equal.
+        self.second = {name: zeros + initial for name, zeros in self.first.items()}
         self.steps = 0
 
     def lookup(self, batch):
         pooled = {}
         for feature, entry in batch.items():
             name, mode = self.features[feature]
-            table, (shape, bags) = self.arrays[name], bags_of(entry)
+            table, (shape, bags) = self.arrays[name], bags_of(entry, mode)
             rows = []
             for bag in bags:
                 ids, factors = ([-2], None) if bag is None else terms_of(bag, mode)
@@ -64,12 +71,16 @@ class Tables:
         for feature, entry in batch.items():
             name, mode = self.features[feature]
             rows, width = self.arrays[name].shape
-            pairs = zip(bags_of(entry)[1], f64(gradients[feature]).reshape(-1, width), strict=True)
-            for bag, gradient in pairs:
+            _, bags = bags_of(entry, mode)
+            for bag, gradient in zip(bags, f64(gradients[feature]).reshape(-1, width), strict=True):
                 for row, factor in [] if bag is None else zip(*terms_of(bag, mode), strict=True):
                     if 0 <= row < rows:
                         sums[name][row] = sums[name].get(row, 0) + factor * gradient
         return sums
+
+    def gradient_norm(self, batch, gradients):
+        tables = self.row_gradients(batch, gradients).values()
+        return np.sqrt(sum((row**2).sum() for rows in tables for row in rows.values()))
 
     def update(self, batch, gradients):
         for name, of_row in self.row_gradients(batch, gradients).items():
@@ -113,3 +124,15 @@ def as_stored(arrays):
     for g, row in enumerate(joined):
         stored[g % 64 * (len(stored) // 64) + g // 64] = row
     return stored
+
+
+def from_stored(matrix, rows):
+    """The reverse, for tables with these counts of rows."""
+    matrix, names = np.asarray(matrix), sorted(rows)
+    g = np.arange(sum(rows.values()))
+    joined = matrix[g % 64 * (len(matrix) // 64) + g // 64]
+    return dict(zip(names, np.split(joined, np.cumsum([rows[n] for n in names])), strict=False))
+
+
+def group_name(width, rows):
+    return f"width{width}_{zlib.crc32(json.dumps(sorted(rows.items())).encode()):08x}"

@@ -58,6 +58,8 @@ template <Isa>
 void Run(Pool& pool, const rows::SetArgs& args);
 template <Isa>
 void Run(Pool& pool, const rows::StepArgs& args);
+template <Isa>
+void Run(Pool& pool, const rows::SquaresArgs& args);
 
 template <Isa>
 void Run(Pool& pool, const loss::TopKArgs& args);

@@ -40,5 +40,6 @@ void Run(Queue& queue, const rows::PoolArgs& args);
 void Run(Queue& queue, const rows::MaxArgs& args);
 void Run(Queue& queue, const rows::LocateArgs& args);
 void Run(Queue& queue, const rows::StepArgs& args);
+void Run(Queue& queue, const rows::SquaresArgs& args);
 
 }  // namespace jaxlp::cuda

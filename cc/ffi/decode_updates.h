@@ -61,23 +61,26 @@ inline rows::TrainedRows DecodeTrainedRows(Operands& call, const xla::Dictionary
   optimizer.second = DecodeMoment(call, attributes, "second_moments", second,
                                   optimizer.row_wise ? trained.rows : table.Size());
   optimizer.eps = Attribute<float>(attributes, "eps");
-  optimizer.weight_decay = Attribute<float>(attributes, "weight_decay");
 
-  trained.factors = reinterpret_cast<const rows::Factors*>(call.Input("factors").Vector<float>(3));
+  // Functions that 0.3.0 exported have three factors, and the weight decay as an attribute.
+  const Operand factors = call.Input("factors");
+  trained.has_fixed_decay = factors.Size() == 3;
+  if (trained.has_fixed_decay) trained.fixed_decay = Attribute<float>(attributes, "weight_decay");
+  trained.factors = factors.Vector<float>(trained.has_fixed_decay ? 3 : 4);
   trained.seeds = call.Input("seeds").Optional<int32_t>(2);
   trained.first_row = call.Input("first_row").Optional<int32_t>(1);
   return trained;
 }
 
 // Each feature has one more operand, after those of all features. Returns the number of pages.
-inline int32_t DecodeGradients(Operands& call, rows::StepArgs& args) {
+inline int32_t DecodeGradients(Operands& call, rows::RowGradients& args) {
   constexpr int kBags = rows::GradientPages::kBags;
   int64_t pages = 0;
   for (rows::Feature& feature : args.pool.features) {
     const Operand gradient = call.Input("gradient");
     if (args.gradients.empty()) args.pages.dtype = gradient.FloatType();
     const int32_t bags = feature.bags.Count();
-    args.gradients.push_back(gradient.Matrix(args.pages.dtype, bags, args.trained.width));
+    args.gradients.push_back(gradient.Matrix(args.pages.dtype, bags, args.held.width));
     feature.first_bag = pages * kBags;
     pages += CeilDiv(bags, kBags);
     Require(pages * kBags <= kMaxInt32, "bags", "be at most 2^31 - 1 together");
@@ -85,16 +88,20 @@ inline int32_t DecodeGradients(Operands& call, rows::StepArgs& args) {
   return pages;
 }
 
-inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attributes) {
-  rows::StepArgs args = {};
-  args.trained = DecodeTrainedRows(call, attributes);
-  const int64_t all_rows = Attribute<int64_t>(attributes, "all_rows");
-  Require(0 <= all_rows && all_rows <= kMaxInt32, "all_rows", "be from 0 to 2^31 - 1");
-  args.trained.stripes = DecodeStripes(attributes, all_rows);
+inline int32_t DecodeCount(const xla::Dictionary& attributes, const char* name) {
+  const int64_t count = Attribute<int64_t>(attributes, name);
+  Require(0 <= count && count <= kMaxInt32, name, "be from 0 to 2^31 - 1");
+  return count;
+}
 
+inline rows::RowGradients DecodeRowGradients(Operands& call, const xla::Dictionary& attributes,
+                                             const rows::HeldRows& held) {
+  rows::RowGradients args = {};
+  args.held = held;
+  const int32_t all_rows = DecodeCount(attributes, "all_rows");
   rows::PoolArgs& pool = args.pool;
   pool.table.side.rows = pool.table.side.rows_per_matrix = all_rows;
-  pool.table.stripes = {0, static_cast<int32_t>(all_rows)};
+  pool.table.stripes = {0, all_rows};
   pool.table.side.padding_id = pool.table.elsewhere_id = rows::kPadding;
   DecodeFeatures(call, attributes, /*matrices=*/1, pool);
   for (size_t i = 1; i < pool.features.size(); ++i) {
@@ -109,13 +116,27 @@ inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attribut
   pool.entries = args.sort.entries;
   pool.starts = call.Output("starts").Vector<int32_t>(bags);
   pool.scales = DecodeScales(call.Output("scales"), bags);
-  pool.partials = DecodePartials(call, args.trained.width);
+  pool.partials = DecodePartials(call, held.width);
   Require(static_cast<size_t>(pool.partials.max_slices) >= pool.features.size(), "partials",
           "hold a slice for each feature");
-  args.pages.width = args.trained.width;
+  args.pages.width = held.width;
   args.pages.pages = reinterpret_cast<InWords<const void*>*>(
       call.Output("pages").Vector<int32_t>(int64_t{2} * pages));
   return args;
+}
+
+inline rows::StepArgs DecodeStep(Operands& call, const xla::Dictionary& attributes) {
+  rows::TrainedRows trained = DecodeTrainedRows(call, attributes);
+  trained.stripes = DecodeStripes(attributes, DecodeCount(attributes, "all_rows"));
+  return {DecodeRowGradients(call, attributes, trained), trained};
+}
+
+inline rows::SquaresArgs DecodeSquares(Operands& call, const xla::Dictionary& attributes) {
+  const Operand squares = call.Output("squares");
+  const int32_t rows = DecodeCount(attributes, "all_rows");
+  const rows::HeldRows all = {rows, DecodeCount(attributes, "width"), {0, rows}, nullptr};
+  const rows::RowGradients gradients = DecodeRowGradients(call, attributes, all);
+  return {gradients, squares.Vector<float>(gradients.pool.entry_count)};
 }
 
 }  // namespace jaxlp::ffi

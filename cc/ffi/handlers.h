@@ -90,6 +90,7 @@ inline constexpr std::array kTargets = {
     Target{"jaxlp_spread_picks", Handle<Backend, DecodeSpread>},
     Target{"jaxlp_locate_slots", Handle<Backend, DecodeLocate>},
     Target{"jaxlp_step_rows", Handle<Backend, DecodeStep>},
+    Target{"jaxlp_row_squares", Handle<Backend, DecodeSquares>},
 };
 
 }  // namespace jaxlp::ffi

@@ -160,6 +160,14 @@ def _two_adam_steps_in_f32(draw: Draw) -> Trial:
     return Trial(functools.partial(stepped, tables, steps=2), inputs, exact)
 
 
+def _norm_of_a_tables_gradient(draw: Draw) -> Trial:
+    (_, ids, gradients), gradient = _step_inputs(draw)
+    tables = TableSet({"table": (_ROWS, _WIDTH)}, optimizer=adam(0.5))
+    return Trial(
+        tables.gradient_norm, ({"table": ids}, {"table": gradients}), np.linalg.norm(gradient)
+    )
+
+
 CHECKS = (
     Check("jaxlp_gather", _lookup),
     Check("jaxlp_sum_rows", _lookup_gradient),
@@ -178,4 +186,5 @@ CHECKS = (
     Check("jaxlp_spread_picks", _gradient_of_maxima),
     Check("jaxlp_step_rows", _adagrad_step),
     Check("jaxlp_step_rows", _two_adam_steps_in_f32),
+    Check("jaxlp_row_squares", _norm_of_a_tables_gradient),
 )

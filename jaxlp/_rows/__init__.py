@@ -6,12 +6,14 @@ from jaxlp._rows.quantize import quantize
 from jaxlp._rows.quantized import Quantized
 from jaxlp._rows.sparse import take_rows
 from jaxlp._rows.tables.checks import Bags
+from jaxlp._rows.tables.table import Table
 from jaxlp._rows.tables.table_set import TableSet
 from jaxlp._rows.writes import add_rows, set_rows
 
 __all__ = [
     "Bags",
     "Quantized",
+    "Table",
     "TableSet",
     "add_rows",
     "embedding",

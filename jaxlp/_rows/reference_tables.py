@@ -1,5 +1,6 @@
 """What a `TableSet` means. This takes a dense gradient of all the tables, and steps every row."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +13,11 @@ from jax import Array
 from jaxlp import _rows
 from jaxlp._core.arithmetic import positions
 from jaxlp._core.sharding.specs import resharded, spec_of
-from jaxlp._core.types import F32, Arrays, sum_dtype
+from jaxlp._core.types import F32, Arrays, Shape, sum_dtype
 from jaxlp._rows.reference import embedding_bag
 from jaxlp._rows.reference_rounding import rounded, seeds_of_step
-from jaxlp._rows.tables.group import STRIPES, Group
-from jaxlp._rows.tables.optimizers import Moment, Rule, Trained
+from jaxlp._rows.tables.group import STRIPES, Carried, Group
+from jaxlp._rows.tables.optimizers import Moment, Rates, Rule, Trained
 from jaxlp._rows.types import BAD_ID, PADDING, Feature
 
 
@@ -46,6 +47,17 @@ def _unpacked(group: Group, matrix: Array, place: object) -> Arrays:
     return {name: whole[_all_stored_rows(group, span)] for name, span in group.spans().items()}
 
 
+def _carried_over(carried: Carried, origin: Array, target: Array, place: object) -> Array:
+    origin, target = resharded(origin), resharded(target)
+    spans = carried.target.spans()
+    for name, span in carried.origin.spans().items():
+        if name in spans:
+            rows = origin[_all_stored_rows(carried.origin, span)].astype(target.dtype)
+            places = _all_stored_rows(carried.target, spans[name][: len(span)])
+            target = target.at[places].set(rows, unique_indices=True)
+    return target
+
+
 def _pool_features(table: Array, features: Sequence[Feature], dtype: np.dtype) -> Sequence[Array]:
     def pool(f: Feature) -> Array:
         ids = _stored_rows(f.ids, f.span, table.shape[0])
@@ -56,25 +68,32 @@ def _pool_features(table: Array, features: Sequence[Feature], dtype: np.dtype) -
     return [pool(feature) for feature in features]
 
 
+def _dense_gradient(
+    shape: Shape, wide: np.dtype, features: Sequence[Feature], gradients: Sequence[Array]
+) -> Array:
+    pooled, pull = jax.vjp(lambda x: _pool_features(x, features, wide), jnp.zeros(shape, wide))
+    pairs = zip(gradients, pooled, strict=True)
+    (gradient,) = pull([resharded(term.astype(wide), spec_of(x)) for term, x in pairs])
+    return gradient
+
+
+def _sum_of_squares(group: Group, features: Sequence[Feature], gradients: Sequence[Array]) -> Array:
+    wide = sum_dtype(gradients[0].dtype)
+    return (_dense_gradient(group.shape, wide, features, gradients) ** 2).sum()
+
+
 def _step_rows(
     old: Trained,
     rule: Rule,
     features: Sequence[Feature],
     gradients: Sequence[Array],
-    rate: Array,
+    rates: Rates,
     step_count: Array,
     seeds: Array | None,
 ) -> Trained:
     table = old.tables
     wide = sum_dtype(table.dtype, gradients[0].dtype)
-
-    def pulled(features: Sequence[Feature], terms: Sequence[Array]) -> Array:
-        zeros = jnp.zeros(table.shape, wide)
-        pooled, pull = jax.vjp(lambda x: _pool_features(x, features, wide), zeros)
-        pairs = zip(terms, pooled, strict=True)
-        (gradient,) = pull([resharded(term.astype(wide), spec_of(x)) for term, x in pairs])
-        return gradient
-
+    pulled = functools.partial(_dense_gradient, table.shape, wide)
     plain_sums = [replace(feature, weights=None, mode="sum") for feature in features]
     uses = pulled(plain_sums, [jnp.ones_like(gradient) for gradient in gradients])
     gradient = pulled(features, gradients)
@@ -83,7 +102,7 @@ def _step_rows(
         seeds = seeds_of_step(seeds, step_count, table.shape[1])
 
     def stored(gradient: Array) -> Trained:
-        exact = _stepped(whole, rule, gradient, rate, step_count)
+        exact = _stepped(whole, rule, gradient, rates, step_count)
         tables = rounded(exact.tables, table.dtype, seeds, positions(table.shape, 0))
         return jax.tree.map(lambda new, x: new.astype(x.dtype), replace(exact, tables=tables), old)
 
@@ -101,7 +120,7 @@ def _step_rows(
     return jax.tree.map(chosen, stored(jnp.where(moves, gradient, 0)), old)
 
 
-def _stepped(old: Trained, rule: Rule, gradient: Array, rate: Array, step_count: Array) -> Trained:
+def _stepped(old: Trained, rule: Rule, gradient: Array, rates: Rates, step_count: Array) -> Trained:
     """The formulas of `jaxlp.optim`, for every row."""
     wide = gradient.dtype
     old = jax.tree.map(lambda x: x.astype(wide), old)
@@ -123,9 +142,8 @@ def _stepped(old: Trained, rule: Rule, gradient: Array, rate: Array, step_count:
         # The root of 0 has no derivative.
         root = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))) + rule.eps
         update *= jnp.where(root == 0, 0, 1 / jnp.where(root == 0, 1, root))
-    if rule.weight_decay:
-        update += rule.weight_decay * old.tables
-    return Trained(old.tables - rate.astype(wide) * update, first, second)
+    update += rates.weight_decay.astype(wide) * old.tables
+    return Trained(old.tables - rates.learning_rate.astype(wide) * update, first, second)
 
 
 def _is_finite(values: Array) -> Array:
@@ -141,3 +159,5 @@ class TableSet(_rows.TableSet):
     _unpacked = staticmethod(_unpacked)
     _pool_features = staticmethod(_pool_features)
     _step_rows = staticmethod(_step_rows)
+    _carried_over = staticmethod(_carried_over)
+    _sum_of_squares = staticmethod(_sum_of_squares)

@@ -46,6 +46,11 @@ def set_lookup():
     return lambda ids, *x: tables.lookup(state(x), {"t": ids})["t"], BAGS, *leaves
 
 
+def set_norm(gradients, ids):
+    tables, *_ = table_set(jaxlp.optim.sgd(0.1))
+    return tables.gradient_norm({"t": ids}, {"t": gradients})
+
+
 def set_update(optimizer):
     tables, leaves, state = table_set(optimizer)
 
@@ -103,6 +108,7 @@ FUNCTIONS = {
     "add_rows": (jaxlp.add_rows, MATRIX, IDS, MATRIX),
     "set_rows": (jaxlp.set_rows, MATRIX, IDS, MATRIX),
     "table_set_lookup": set_lookup(),
+    "table_set_norm": (set_norm, MATRIX, BAGS),
 }
 UPDATES = {"sgd": set_update(jaxlp.optim.sgd(0.1)), "adam": set_update(jaxlp.optim.adam(0.1))}
 

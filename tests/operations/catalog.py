@@ -353,6 +353,16 @@ def _set_update(api, table, ids, gradients):
     return tables.to_arrays(tables.update(state, {"fixed": ids}, {"fixed": gradients}))["t"]
 
 
+def _set_norm(api, ids, weights, gradients):
+    tables = api.TableSet({"t": (3, 2)}, optimizer=jaxlp.optim.sgd(1))
+    return tables.gradient_norm({"t": jaxlp.Bags(ids, None, weights)}, {"t": gradients})
+
+
+def _exact_set_norm(ids, weights, gradients):
+    tables = table_oracle.Tables({"t": np.zeros((3, 2))}, {"t": ("t", "sum")})
+    return tables.gradient_norm({"t": jaxlp.Bags(ids, None, weights)}, {"t": gradients})
+
+
 def _exact_set_update(table, ids, gradients):
     tables = table_oracle.Tables({"t": table}, FEATURES, "adagrad", **ADAGRAD)
     return tables.update({"fixed": ids}, {"fixed": gradients})["t"]
@@ -477,6 +487,18 @@ OPERATIONS = {
         ("table", "gradients"),
         {"step_rows"},
         {"table": "3, 2", "ids": "b, n", "gradients": "b, 2"},
+    ),
+    "table_set_gradient_norm": Operation(
+        _set_norm,
+        _exact_set_norm,
+        lambda case: {
+            "ids": _draw_set(case)["ids"],
+            "weights": _positive(case, (2, 3)),
+            "gradients": _positive(case, (2, 2)),
+        },
+        ("weights", "gradients"),
+        {"row_squares"},
+        {"ids": "b, n", "weights": "b, n", "gradients": "b, 2"},
     ),
 }
 

@@ -62,7 +62,9 @@ def table_step(table, ids):
     tables = jaxlp.TableSet({"t": table.shape}, optimizer=jaxlp.optim.adam(1))
     state = tables.from_arrays({"t": table})
     batch = {"t": jaxlp.Bags(ids, np.zeros((6, 4), np.int32), ids)}
-    return tables.update(state, batch, {"t": np.ones((6, 3, 8), F32)}, jax.random.key(0))
+    gradients = {"t": np.ones((6, 3, 8), F32)}
+    stepped = tables.update(state, batch, gradients, jax.random.key(0))
+    return stepped, tables.gradient_norm(batch, gradients)
 
 
 def generating(table, ids):

@@ -95,6 +95,31 @@ class ScheduleTest(support.TestCase):
         self.assertEqual(found, 0.25)
         self.assert_same(slopes, [1, 4])
 
+    @parameterized.parameters(*support.APIS)
+    def test_a_rate_and_a_decay_may_be_traced(self, api):
+        def stepped(rate, decay):
+            optimizer = jaxlp.optim.sgd(rate, weight_decay=decay)
+            tables = api.TableSet({"t": (1, 1)}, optimizer=optimizer, dtype=F32)
+            state = tables.from_arrays({"t": np.full((1, 1), 3, F32)})
+            return tables.to_arrays(tables.update(state, BATCH, GRADIENTS))["t"].sum()
+
+        rates, decays = F32.type([0.5, 0.25]), F32.type([0.125, 2])
+        with jax.checking_leaks():
+            kernels = ["step_rows"] if api is jaxlp else []
+            found = self.run_kernels(kernels, jax.vmap(stepped), rates, decays)
+            slopes = jax.jit(jax.vmap(jax.grad(stepped, (0, 1))))(rates, decays)
+        self.assert_same(found, 3 - rates * (3 * decays - 1))
+        self.assert_same(slopes, [1 - 3 * decays, -3 * rates])
+
+    def test_tables_of_one_traced_rate_share_a_call(self):
+        def step(rate):
+            own = jaxlp.Table(1, 1, optimizer=jaxlp.optim.sgd(rate))
+            tables = jaxlp.TableSet({"t": (1, 1), "u": own}, optimizer=jaxlp.optim.sgd(rate))
+            inputs = ({"t": x["t"], "u": x["t"]} for x in (BATCH, GRADIENTS))
+            return tables.update(tables.init(jax.random.key(0)), *inputs)
+
+        self.assertEqual(jax.jit(step).lower(0.5).as_text().count("@jaxlp_step_rows"), 1)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -62,6 +62,11 @@ class TrainingTest(TableSetTestCase):
     @parameterized.named_parameters(
         ("sgd", optim.sgd(SCHEDULE), optax.sgd(SCHEDULE)),
         ("adagrad", optim.adagrad(0.1, eps=0), optax.adagrad(0.1, 0, eps=0)),
+        (
+            "adagrad_with_an_accumulator",
+            optim.adagrad(0.1, eps=0, initial_accumulator_value=0.1),
+            optax.adagrad(0.1, eps=0),
+        ),
         ("adam", optim.adam(0.1, b2=0.9, eps=0.1), optax.adam(0.1, b2=0.9, eps=0.1)),
         (
             "adamw",
@@ -370,6 +375,9 @@ class ArgumentsTest(TableSetTestCase):
         def make(shapes=SHAPES, features=None, optimizer=TABLES.optimizer, **options):
             return jaxlp.TableSet(shapes, features, optimizer=optimizer, **options)
 
+        def decay(rate):
+            optim.sgd(1, weight_decay=rate)
+
         key = jax.random.key(0)
         state, batch, ones = TABLES.init(key), {"user": [[0]]}, {"user": np.ones((1, 8), F32)}
         renamed = make({"User" if name == "user" else name: SHAPES[name] for name in SHAPES})
@@ -384,6 +392,21 @@ class ArgumentsTest(TableSetTestCase):
             ("^the mode of", lambda: make(features={"f": ("user", "max")})),
             ("^optimizer ", lambda: make(optimizer=optax.sgd(1))),
             ("^dtype ", lambda: make(dtype=int)),
+            ("^a Table's size must have", lambda: jaxlp.Table(-1, 4)),
+            ("^optimizer ", lambda: jaxlp.Table(3, 4, optimizer=optax.sgd(1))),
+            ("^dtype ", lambda: jaxlp.Table(3, 4, dtype=int)),
+            ("^init_std ", lambda: jaxlp.Table(3, 4, init_std=-1)),
+            ("^frozen ", lambda: jaxlp.Table(3, 4, frozen=1)),
+            ("optimizer.*'item'|'item'.*optimizer", lambda: make(optimizer=None)),
+            (
+                r"^batch\['f'\].*offsets",
+                lambda: make(features={"f": ("user", None)}).lookup(
+                    state, {"f": Bags([0], [0, 1])}
+                ),
+            ),
+            ("^initial_accumulator_value ", lambda: optim.adagrad(1, initial_accumulator_value=-1)),
+            ("^weight_decay must be a scalar", lambda: jax.jit(decay)(jnp.ones(2))),
+            ("^gradients must have the keys", lambda: TABLES.gradient_norm(batch, {})),
             ("^rounding ", lambda: make(rounding="up")),
             ("^learning_rate ", lambda: optim.sgd(-1)),
             ("^weight_decay ", lambda: optim.sgd(1, weight_decay=np.nan)),

@@ -72,6 +72,14 @@ class RoundingTest(support.TestCase):
         self.assert_independent(moves["a"], self.moves({"c": (ROWS, 16)})["c"])
 
     @parameterized.parameters(None, 0)
+    def test_groups_of_one_width_share_no_noise(self, seed):
+        """With so large an eps, a step of Adagrad is one of SGD."""
+        key = None if seed is None else jax.random.key(seed)
+        other = jaxlp.Table(ROWS, 16, optimizer=optim.adagrad(2.0**30, eps=2.0**30))
+        moves = self.moves({"a": (ROWS, 16), "b": other}, key=key)
+        self.assert_independent(moves["a"], moves["b"])
+
+    @parameterized.parameters(None, 0)
     def test_nearest_with_or_without_a_key(self, seed):
         key = None if seed is None else jax.random.key(seed)
         moves = self.moves({"t": (ROWS, 8)}, key=key, rounding="nearest")

@@ -12,7 +12,7 @@ from jaxlp import Bags
 from tests import oracle, support, table_oracle
 from tests.support import BF16, F16, F32
 
-KERNELS = ["pool_rows", "step_rows"]
+KERNELS = ["pool_rows", "row_squares", "step_rows"]
 ROWS = {"small": 7, "large": 1700, "unused": 3}
 FEATURES = {
     "plain": ("large", "sum"),
@@ -20,13 +20,15 @@ FEATURES = {
     "ragged": ("large", "mean"),
     "lists": ("large", "sqrtn"),
     "padded": ("small", "mean"),
+    "tokens": ("large", None),
 }
 
 with_each_api = parameterized.named_parameters(("kernels", jaxlp), ("reference", jaxlp.reference))
 
 
 def step(tables, state, batch, gradients, key=None):
-    return tables.lookup(state, batch), tables.update(state, batch, gradients, key)
+    norm = tables.gradient_norm(batch, gradients)
+    return tables.lookup(state, batch), norm, tables.update(state, batch, gradients, key)
 
 
 class TableSetTestCase(support.TestCase):
@@ -56,6 +58,7 @@ class TableSetTestCase(support.TestCase):
             ),
             "lists": Bags(self.integers((2, 30), 41) - 1, offsets),
             "padded": np.maximum(self.integers((5, 2), 10) - 3, -1),
+            "tokens": self.integers((3, 11), 41) - 1,
         }
 
     def gradients(self, exact, batch, dtype=F32):
@@ -64,7 +67,8 @@ class TableSetTestCase(support.TestCase):
 
     def check_step(self, tables, run, state, exact, batch, gradients):
         """The oracle goes on from the rounded tables, so that each step is judged by itself."""
-        pooled, state = run(state, batch, gradients)
+        pooled, norm, state = run(state, batch, gradients)
+        self.assert_close(norm, exact.gradient_norm(batch, gradients), dtype=F32)
         for name, expected in exact.lookup(batch).items():
             self.assert_close(pooled[name], expected)
         exact.update(batch, gradients)
@@ -125,6 +129,7 @@ class StepTest(TableSetTestCase):
             "ragged": Bags(none, [0, 0]),
             "lists": Bags([1, 2], [1]),
             "padded": np.full((3, 2), -1),
+            "tokens": none,
         }
         self.check_batch(batch, api=api)
 
@@ -139,8 +144,13 @@ class StepTest(TableSetTestCase):
             "ragged": Bags(np.arange(10, 22), np.int32([1, 5, 2, 4, 6, 8, 13, 9, 11, -1])),
             "lists": Bags(np.int32([[30, 31], [32, 33]]), np.int32([[0, 3], [0, 1]])),
             "padded": Bags(np.int32([[5, 6], [6, 9]]), None, F32.type([[1, -1], [1, 3]])),
+            "tokens": Bags(np.int32([1700, -1, -2, 1699, 4]), None, F32.type([1, 2, 3, 4, 0])),
         }
         self.check_batch(batch, api=api)
+
+    @with_each_api
+    def test_one_id_that_is_not_pooled(self, api):
+        self.check_batch({"tokens": np.int32(5)}, api=api)
 
     def test_one_hot_id_over_many_slices(self):
         offsets = np.int32([0, 1, 9000])

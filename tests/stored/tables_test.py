@@ -1,6 +1,6 @@
 """States of a `TableSet` that an earlier release stored must go on meaning the same.
 
-tables1/make.py shows how they were made. A failure here is never mended by making them again.
+Each folder's make.py shows how they were made. A failure here is never mended by making them again.
 """
 
 import functools
@@ -15,14 +15,15 @@ from tests import oracle, support, table_oracle
 from tests.stored.exported_test import load
 from tests.stored.tables1 import make
 from tests.stored.tables1.make import BATCH, GRADIENTS
+from tests.stored.tables2 import make as make2
 from tests.support import F16, F32
 
 
-def load_state(optimizer):
+def load_state(name, folder=make.FOLDER):
     state = {}
-    with np.load(make.FOLDER / f"{optimizer}.npz") as stored:
-        for name, array in stored.items():
-            part, _, group = name.partition(".")
+    with np.load(folder / f"{name}.npz") as stored:
+        for path, array in stored.items():
+            part, _, group = path.partition(".")
             state[part] = state.get(part, {}) | {group: array} if group else array
     return state
 
@@ -68,6 +69,25 @@ class Tables1Test(support.TestCase):
         with jax.default_device(jax.devices("cpu")[0]):
             table = function.call(np.ones((3, 2), F32), np.int32([2, 2]), np.eye(2, dtype=F32))
         self.assert_same(table, [[1, 1], [1, 1], [0, 1]])
+
+
+class Tables2Test(support.TestCase):
+    @parameterized.parameters(False, True)
+    def test_training_resumes(self, exported):
+        tables, state = make2.table_set(), load_state("state", make2.FOLDER)
+        run = load("step", make2.FOLDER).call if exported else jax.jit(make2.step)
+        gradients = jax.tree.map(lambda x: x[::-1] / 2, make2.GRADIENTS)
+        norm, stepped = run(state, make2.BATCH, gradients)
+        before, after = map(tables.to_arrays, (state, stepped))
+        squares = 0
+        for name, (_, dtype, kind, numbers) in make2.SETTINGS.items():
+            exact = table_oracle.Tables({name: make2.ARRAYS[name]}, make2.FEATURES, kind, **numbers)
+            batch = {name: make2.BATCH[name]}
+            self.assert_close(before[name], exact.update(batch, make2.GRADIENTS)[name], dtype=dtype)
+            exact.arrays = {name: oracle.f64(before[name])}
+            self.assert_close(after[name], exact.update(batch, gradients)[name], dtype=dtype)
+            squares += 0 if name == "word" else exact.gradient_norm(batch, gradients) ** 2
+        self.assert_close(norm, np.sqrt(squares))
 
 
 if __name__ == "__main__":

@@ -18,23 +18,33 @@ struct SetArgs {
   const void* values;  // [slots, width], of the type of `to`
 };
 
-// The rows that an optimizer moves: this device's range of a striped matrix, and their moments.
-// Entries name a row by its number before striping, which keeps each table's entries together.
-struct TrainedRows {
-  DType dtype;
-  void* table;  // [rows, width]
+// This device's range of a striped matrix. Entries name a row by its number before striping, which
+// keeps each table's entries together.
+struct HeldRows {
   int32_t rows, width;
   Stripes stripes;
   const int32_t* first_row;  // Of the range, or null for 0.
-  Optimizer optimizer;
-  const Factors* factors;
-  const int32_t* seeds;  // [2] to round stochastically, or null
 
   JAXLP_INLINE uint32_t StoredRow(int32_t row) const {
     return static_cast<uint32_t>(stripes.Stored(row)) - (first_row ? *first_row : 0);
   }
   JAXLP_INLINE bool Holds(int32_t row) const {
     return StoredRow(row) < static_cast<uint32_t>(rows);
+  }
+};
+
+// The rows that an optimizer moves, and their moments.
+struct TrainedRows : HeldRows {
+  DType dtype;
+  void* table;  // [rows, width]
+  Optimizer optimizer;
+  const float* factors;  // The fields of `Factors`, but not the last if it is fixed.
+  bool has_fixed_decay;
+  float fixed_decay;
+  const int32_t* seeds;  // [2] to round stochastically, or null
+
+  JAXLP_INLINE Factors FactorsOfStep() const {
+    return {factors[0], factors[1], factors[2], has_fixed_decay ? fixed_decay : factors[3]};
   }
 
   JAXLP_INLINE Noise NoiseOf(int32_t stored_row) const {
@@ -63,14 +73,14 @@ struct GradientPages {
   }
 };
 
-// The transpose of `PoolArgs`, into an optimizer: each row that a slot of a sound bag names takes
-// one step, by the sum of those bags' gradients times the slots' factors.
-struct StepArgs {
+// The transpose of `PoolArgs`. A row that slots of sound bags name has the sum of those bags'
+// gradients, times the slots' factors.
+struct RowGradients {
   // Its table has the size of the whole matrix, no data and no stripes. Its features are in the
   // order of their tables, and its entries are the start of `sort`.
   PoolArgs pool;
   std::vector<const void*> gradients;  // Each feature's [bags, width].
-  TrainedRows trained;
+  HeldRows held;
 
   // Scratch.
   GradientPages pages;
@@ -78,8 +88,20 @@ struct StepArgs {
 
   JAXLP_INLINE int32_t NoRow() const { return pool.table.side.rows; }
   JAXLP_INLINE Runs InOrder(const Entry* entries) const {
-    return {entries, pool.entry_count, NoRow(), trained.width, pool.partials};
+    return {entries, pool.entry_count, NoRow(), held.width, pool.partials};
   }
+};
+
+// Each such row takes one step by its gradient.
+struct StepArgs {
+  RowGradients gradients;
+  TrainedRows trained;
+};
+
+// Each such row's squared norm goes to a place that depends only on the ids. The rest are zeros.
+struct SquaresArgs {
+  RowGradients gradients;
+  float* squares;  // [entries]
 };
 
 }  // namespace jaxlp::rows

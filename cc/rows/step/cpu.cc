@@ -1,5 +1,5 @@
-// One step of an optimizer on the CPU: list the slots, sort them by row, and sum each run of
-// gradients into the optimizer.
+// The gradients of rows on the CPU: list the slots, sort them by row, and sum each run into an
+// optimizer, or into its squares.
 //
 // Each table does all three by itself. Its entries and gradients then stay in one core's cache, and
 // its sort takes only as many passes as its own rows need.
@@ -51,7 +51,7 @@ std::vector<TableWork> FindTables(const std::vector<Feature>& features) {
 }
 
 // Returns the sorts' counters, since the call's scratch has room for only one sort at a time.
-std::vector<int32_t> ShareScratch(const StepArgs& args, std::vector<TableWork>& tables) {
+std::vector<int32_t> ShareScratch(const RowGradients& args, std::vector<TableWork>& tables) {
   int64_t tiles = 0;
   for (const TableWork& table : tables) tiles += SortTiles(table.count);
   std::vector<int32_t> counters(tiles * kDigits);
@@ -64,21 +64,21 @@ std::vector<int32_t> ShareScratch(const StepArgs& args, std::vector<TableWork>& 
     table.sort = {args.sort.entries + int64_t{2} * table.first_entry, digit_counts};
     table.partials = {partials, slices};
     digit_counts += SortTiles(table.count) * kDigits;
-    partials += int64_t{slices} * args.trained.width;
+    partials += int64_t{slices} * args.held.width;
   }
   return counters;
 }
 
 // Writes the entries of a feature's bags [begin, end). The stores cannot alias the copies that it
 // takes, so those stay in registers.
-void ListBags(const StepArgs& args, const TableWork& work, const Feature feature, int32_t begin,
+void ListBags(const RowGradients& args, const TableWork& work, const Feature feature, int32_t begin,
               int32_t end) {
-  const TrainedRows trained = args.trained;
+  const HeldRows held = args.held;
   const Table table = args.pool.table;
   const BagFinder finder(args.pool, feature);
   const Entry nothing = work.Nothing();
   Entry* const entries = work.EntriesOf(feature);
-  const bool holds_all = !trained.first_row && trained.rows == args.NoRow();
+  const bool holds_all = !held.first_row && held.rows == args.NoRow();
   int32_t list = begin / feature.bags.per_list;
   int32_t k = begin % feature.bags.per_list;
   for (int32_t number = begin; number < end; ++number) {
@@ -91,14 +91,14 @@ void ListBags(const StepArgs& args, const TableWork& work, const Feature feature
     for (int32_t slot = bag.slots.begin; slot < bag.slots.end; ++slot) {
       const int32_t id = feature.ids[slot];
       const bool moves =
-          table.Names(id, feature.rows) && (holds_all || trained.Holds(feature.first_row + id));
+          table.Names(id, feature.rows) && (holds_all || held.Holds(feature.first_row + id));
       const float weight = scale.Times(feature.weights ? feature.weights[slot] : 1);
       entries[slot] = moves ? Entry{id, feature.first_bag + number, weight} : nothing;
     }
   }
 }
 
-void ListFeature(Pool& pool, const StepArgs& args, const TableWork& work, size_t index) {
+void ListFeature(Pool& pool, const RowGradients& args, const TableWork& work, size_t index) {
   const Feature& feature = args.pool.features[index];
   for (int64_t page = 0; page < CeilDiv(feature.bags.Count(), GradientPages::kBags); ++page)
     args.pages.Enter(args.gradients[index], feature.first_bag, page);
@@ -113,23 +113,39 @@ void ListFeature(Pool& pool, const StepArgs& args, const TableWork& work, size_t
   });
 }
 
-void StepTable(Pool& pool, const StepArgs& args, const TableWork& work) {
+// Writes each row's squared norm at the first entry of its run.
+class SquaresSink final : public Sink {
+ public:
+  SquaresSink(const Runs& runs, float* squares) : runs_(runs), squares_(squares) {}
+
+  void Write(const int32_t* rows, int count, const float* sums) const override {
+    int64_t entry = RunFinder::FirstEntry(runs_, rows[0]);
+    for (int k = 0; k < count; ++k, sums += runs_.width) {
+      while (runs_.entries[entry].row != rows[k]) ++entry;
+      squares_[entry] = Dot(sums, sums, runs_.width);
+    }
+  }
+
+ private:
+  Runs runs_;
+  float* squares_;
+};
+
+Runs SortedRuns(Pool& pool, const RowGradients& args, const TableWork& work) {
   for (size_t i = work.begin; i < work.end; ++i) ListFeature(pool, args, work, i);
   const auto listed = [entries = work.sort.entries](int32_t i) { return entries[i]; };
   const Entry* sorted = SortEntries(pool, work.sort, work.count, listed);
-  const Runs runs = {sorted, work.count, work.rows, args.trained.width, work.partials};
-  const auto sum_into = [&](const Sink& sink) {
-    WithType(args.pages.dtype,
-             [&](auto in) { SumRuns(pool, runs, GradientSource<decltype(in)>{args.pages}, sink); });
-  };
-  WithType(args.trained.dtype,
-           [&](auto out) { sum_into(OptimizerSink<decltype(out)>(args.trained, work.first_row)); });
+  return {sorted, work.count, work.rows, args.held.width, work.partials};
 }
 
-}  // namespace
+void SumInto(Pool& pool, const GradientPages& pages, const Runs& runs, const Sink& sink) {
+  WithType(pages.dtype,
+           [&](auto in) { SumRuns(pool, runs, GradientSource<decltype(in)>{pages}, sink); });
+}
 
-template <Isa>
-void Run(Pool& pool, const StepArgs& args) {
+// Calls `finish(work, runs)` for each table.
+template <typename Finish>
+void ForEachTable(Pool& pool, const RowGradients& args, Finish finish) {
   if (args.pool.entry_count == 0) return;
   AdviseSortSpace(args.sort, args.pool.entry_count);
   std::vector<TableWork> tables = FindTables(args.pool.features);
@@ -139,15 +155,38 @@ void Run(Pool& pool, const StepArgs& args) {
     return work.count <= args.pool.entry_count / 8;
   };
   const auto large = std::partition(tables.begin(), tables.end(), is_small);
-  for (auto work = large; work != tables.end(); ++work) StepTable(pool, args, *work);
+  for (auto work = large; work != tables.end(); ++work)
+    finish(*work, SortedRuns(pool, args, *work));
 
-  const int64_t entry_bytes = int64_t{args.trained.width} * sizeof(float) + kCacheLine;
+  const int64_t entry_bytes = int64_t{args.held.width} * sizeof(float) + kCacheLine;
   const int64_t table_bytes = args.pool.entry_count / tables.size() * entry_bytes;
   ParallelFor(pool, large - tables.begin(), table_bytes, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) StepTable(pool, args, tables[i]);
+    for (int64_t i = begin; i < end; ++i) finish(tables[i], SortedRuns(pool, args, tables[i]));
+  });
+}
+
+}  // namespace
+
+template <Isa>
+void Run(Pool& pool, const StepArgs& args) {
+  ForEachTable(pool, args.gradients, [&](const TableWork& work, const Runs& runs) {
+    WithType(args.trained.dtype, [&](auto out) {
+      const OptimizerSink<decltype(out)> sink(args.trained, work.first_row);
+      SumInto(pool, args.gradients.pages, runs, sink);
+    });
+  });
+}
+
+template <Isa>
+void Run(Pool& pool, const SquaresArgs& args) {
+  ForEachTable(pool, args.gradients, [&](const TableWork& work, const Runs& runs) {
+    float* const squares = args.squares + work.first_entry;
+    std::fill_n(squares, work.count, 0.0f);
+    SumInto(pool, args.gradients.pages, runs, SquaresSink(runs, squares));
   });
 }
 
 template void Run<kIsa>(Pool&, const StepArgs&);
+template void Run<kIsa>(Pool&, const SquaresArgs&);
 
 }  // namespace jaxlp::cpu

@@ -54,7 +54,7 @@ class OptimizerSink final : public Sink {
 
   void Write(const int32_t* rows, int count, const float* sums) const override {
     const rows::TrainedRows trained = trained_;  // The stores cannot alias a copy.
-    const rows::Factors factors = *trained.factors;
+    const rows::Factors factors = trained.FactorsOfStep();
     const int64_t width = trained.width;
     int32_t stored[Batches::kMostRows];
     for (int k = 0; k < count; ++k) stored[k] = trained.StoredRow(first_row_ + rows[k]);
@@ -93,7 +93,7 @@ class OptimizerSink final : public Sink {
       const Vec means = Load(squares + k) / static_cast<float>(width);
       const Vec stepped = optimizer.second.Stepped<M>(Load(moments + k), means);
       Store(moments + k, stepped);
-      Store(scales + k, optimizer.Scale<M>(*trained_.factors, stepped));
+      Store(scales + k, optimizer.Scale<M>(trained_.FactorsOfStep(), stepped));
     }
   }
 

@@ -1,5 +1,5 @@
-// One step of an optimizer on CUDA: list the bags' entries as a lookup does, exchange their two
-// sides, sort them by row, and sum each run into the optimizer.
+// The gradients of rows on CUDA: list the bags' entries as a lookup does, exchange their two
+// sides, sort them by row, and sum each run into an optimizer, or into its squares.
 #include "cc/cuda/kernels.h"
 #include "cc/rows/bags/cuda_locate.h"
 #include "cc/rows/sort/cuda.h"
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) EnterPages(Gradients gradients, Grad
     pages.Enter(member.data, member.first_bag, page);
 }
 
-void ListPages(Queue& queue, const StepArgs& args) {
+void ListPages(Queue& queue, const RowGradients& args) {
   const std::vector<Feature>& features = args.pool.features;
   for (size_t first = 0; first < features.size(); first += Gradients::kMost) {
     const int count = Min<size_t>(features.size() - first, Gradients::kMost);
@@ -60,12 +60,12 @@ struct ExchangedEntries {
   const Entry* entries;
   int32_t count;
   const Scale* scales;  // Or null.
-  TrainedRows trained;
+  HeldRows held;
   int32_t no_row;
 
   __device__ int32_t Target(int32_t slot) const {
     const int32_t row = entries[slot].source;
-    return trained.Holds(Max(row, 0)) && row >= 0 ? row : no_row;
+    return held.Holds(Max(row, 0)) && row >= 0 ? row : no_row;
   }
 
   __device__ Entry EntryAt(int32_t slot) const {
@@ -76,38 +76,83 @@ struct ExchangedEntries {
   }
 };
 
+// See sums/cuda_whole_rows.h. It writes only the measure, at the run's first entry.
+struct SquaresSink {
+  float* squares;
+
+  using Begun = float;
+  template <int N>
+  struct Stepped {
+    bool goes_well = true;
+  };
+
+  __device__ int32_t Locate(int32_t, uint32_t entry) const { return entry; }
+  __device__ void Expect(int32_t, uint32_t) const {}
+  template <int N>
+  __device__ float Measure(const Floats<N>& gradient) const {
+    return SquaresOf(gradient);
+  }
+  __device__ bool IsAllOrNothing() const { return true; }
+  __device__ Begun Begin(int32_t, float measure) const { return measure; }
+  template <int N>
+  __device__ Stepped<N> Try(int32_t, uint32_t, const Floats<N>&, Begun) const {
+    return {};
+  }
+  template <int N>
+  __device__ void Write(int32_t, uint32_t, const Stepped<N>&) const {}
+  __device__ void Commit(int32_t entry, Begun measure) const { squares[entry] = measure; }
+};
+
+PackSizes PackSizesOf(const RowGradients& args) {
+  PackSizes sizes = PackSizes(args.held.width).And(args.pool.partials);
+  for (const void* gradient : args.gradients) sizes = sizes.And(gradient, SizeOf(args.pages.dtype));
+  return sizes;
+}
+
 PackSizes PackSizesOf(const StepArgs& args) {
   const TrainedRows& trained = args.trained;
   const Optimizer& optimizer = trained.optimizer;
-  PackSizes sizes = PackSizes(trained.width).And(args.pool.partials);
-  sizes = sizes.And(trained.table, SizeOf(trained.dtype));
+  PackSizes sizes = PackSizesOf(args.gradients).And(trained.table, SizeOf(trained.dtype));
   sizes = sizes.And(optimizer.first.data, sizeof(float));
-  if (!optimizer.row_wise) sizes = sizes.And(optimizer.second.data, sizeof(float));
-  for (const void* gradient : args.gradients) sizes = sizes.And(gradient, SizeOf(args.pages.dtype));
-  return sizes;
+  return optimizer.row_wise ? sizes : sizes.And(optimizer.second.data, sizeof(float));
+}
+
+// Calls `finish(runs, source)` once the runs that cross slices have their totals.
+template <typename Finish>
+void WithSortedRuns(Queue& queue, const RowGradients& args, PackSizes sizes, Finish finish) {
+  const int32_t count = args.pool.entry_count;
+  if (count == 0 || args.held.width == 0 || args.NoRow() == 0) return;
+  ListPages(queue, args);
+  const Scale* scales = ListEntriesAndScales(queue, args.pool);
+  const ExchangedEntries list = {args.pool.entries, count, scales, args.held, args.NoRow()};
+  FillShares none;
+  const Runs runs = args.InOrder(SortEntries(queue, list, args.sort, args.NoRow(), none));
+  WithTypeAndPackSize(args.pages.dtype, sizes, [&](auto in, auto n) {
+    constexpr int N = decltype(n)::value;
+    const GradientSource<decltype(in), N> source = {args.pages};
+    SumRuns(queue, runs, source, KeepCrossingRuns<N>{});
+    finish(runs, source);
+  });
 }
 
 }  // namespace
 
 void Run(Queue& queue, const StepArgs& args) {
-  const int32_t count = args.pool.entry_count;
-  if (count == 0 || args.trained.width == 0 || args.NoRow() == 0) return;
-  ListPages(queue, args);
-  const Scale* scales = ListEntriesAndScales(queue, args.pool);
-  const ExchangedEntries list = {args.pool.entries, count, scales, args.trained, args.NoRow()};
-  FillShares none;
-  const Runs runs = args.InOrder(SortEntries(queue, list, args.sort, args.NoRow(), none));
-
   const PackSizes sizes = PackSizesOf(args);
+  const GradientPages& pages = args.gradients.pages;
   const OptimizerSink sink = {args.trained};
-  WithTypeAndPackSize(args.pages.dtype, sizes, [&](auto in, auto n) {
-    using In = decltype(in);
-    constexpr int N = decltype(n)::value;
-    const GradientSource<In, N> source = {args.pages};
-    SumRuns(queue, runs, source, KeepCrossingRuns<N>{});
-    if (std::is_same_v<In, float> && sizes.Has(8) && ChosenTuning().step_f32_packs == 2)
-      return SumWholeRows(queue, runs, GradientSource<float, 8>{args.pages}, sink);
+  WithSortedRuns(queue, args.gradients, sizes, [&](const Runs& runs, auto source) {
+    if (pages.dtype == DType::kF32 && sizes.Has(8) && ChosenTuning().step_f32_packs == 2)
+      return SumWholeRows(queue, runs, GradientSource<float, 8>{pages}, sink);
     SumWholeRows(queue, runs, source, sink);
+  });
+}
+
+void Run(Queue& queue, const SquaresArgs& args) {
+  const RowGradients& gradients = args.gradients;
+  queue.Zero(args.squares, gradients.pool.entry_count * sizeof(float));
+  WithSortedRuns(queue, gradients, PackSizesOf(gradients), [&](const Runs& runs, auto source) {
+    SumWholeRows(queue, runs, source, SquaresSink{args.squares});
   });
 }
 

@@ -8,12 +8,22 @@
 
 namespace jaxlp::cuda {
 
+template <int N>
+__device__ __forceinline__ float SquaresOf(const Floats<N>& gradient) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) squares = fmaf(gradient[i], gradient[i], squares);
+  return squares;
+}
+
 struct OptimizerSink {
   using M = Arithmetic;
   rows::TrainedRows trained;
 
   // The other functions take a row by this number.
-  __device__ int32_t Locate(int32_t row) const { return trained.StoredRow(row); }
+  __device__ int32_t Locate(int32_t row, uint32_t /*entry*/) const {
+    return trained.StoredRow(row);
+  }
 
   // A row's gradients, its moment and its weights would otherwise wait for memory in turn.
   __device__ void Expect(int32_t row, uint32_t column) const {
@@ -26,10 +36,7 @@ struct OptimizerSink {
 
   template <int N>
   __device__ float Measure(const Floats<N>& gradient) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) squares = fmaf(gradient[i], gradient[i], squares);
-    return squares;
+    return SquaresOf(gradient);
   }
 
   __device__ bool IsAllOrNothing() const { return trained.optimizer.row_wise; }
@@ -44,7 +51,7 @@ struct OptimizerSink {
     if (!optimizer.row_wise) return {};
     const float before = optimizer.second.data[row];
     const float moment = optimizer.second.Stepped<M>(before, M::Divide(squares, trained.width));
-    return {moment, optimizer.Scale<M>(*trained.factors, moment)};
+    return {moment, optimizer.Scale<M>(trained.FactorsOfStep(), moment)};
   }
 
   // A pack's new weights and moments. It goes well if every rounded weight is finite.
@@ -68,7 +75,7 @@ struct OptimizerSink {
       pack.seconds = Moments::LoadWritable(optimizer.second.data + index).Widen();
     pack.weights = LoadWritable<N>(trained.dtype, trained.table, index);
 
-    const rows::Factors factors = *trained.factors;
+    const rows::Factors factors = trained.FactorsOfStep();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       pack.weights[i] = optimizer.Step<M>(factors, gradient[i], begun.scale, pack.weights[i],

@@ -22,16 +22,16 @@ struct Moment {
   }
 };
 
-// What changes from step to step, and so lies in a buffer.
+// What changes from step to step.
 struct Factors {
-  float rate, first_correction, second_correction;
+  float rate, first_correction, second_correction, weight_decay;
 };
 
 struct Optimizer {
   Moment first;   // [rows, width], of the gradient, whose place it then takes.
   Moment second;  // [rows, width], of its square. The root divides the update.
   bool row_wise;  // `second` is [rows] instead, from the mean of the squares.
-  float eps, weight_decay;
+  float eps;
 
   // What multiplies the update, given the stepped second moment. NaN if that is not finite.
   template <typename M, typename Real = typename M::Real>
@@ -56,7 +56,7 @@ struct Optimizer {
       scale = Scale<M>(factors, second_moment);
     }
     update *= scale;
-    if (weight_decay != 0) update = M::Fma(M::Splat(weight_decay), weight, update);
+    if (factors.weight_decay != 0) update = M::Fma(M::Splat(factors.weight_decay), weight, update);
     return M::Fma(M::Splat(-factors.rate), update, weight);
   }
 

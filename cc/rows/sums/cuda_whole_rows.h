@@ -5,7 +5,7 @@
 // runs.
 //
 // For a team's packs of N columns, the sink has:
-//   int32_t Locate(row)               its own number for a row, which the others take,
+//   int32_t Locate(row, entry)        its own number for a run, which the others take as `row`,
 //   void Expect(row, column)          before they are summed, as a chance to prefetch,
 //   float Measure(sums)               which is added up over the row,
 //   Begun Begin(row, measure)         which every lane calls, and which only reads,
@@ -75,7 +75,7 @@ __device__ __forceinline__ void WriteRow(const Slices& slices, const Source& sou
   constexpr int N = Source::kColumns;
   const uint32_t first = team.lane * N, stride = team.lanes * N, width = slices.runs.width;
   const bool works = has_run && first < width;
-  const int32_t row = sink.Locate(run.row);
+  const int32_t row = sink.Locate(run.row, run.entry);
   uint32_t column = first;
   Floats<N> sums = {};
   float measure = 0;

@@ -2,17 +2,24 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data
+from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.records import omit
+from jaxlp._core.sharding.specs import resharded, spec_of
 from jaxlp._core.types import Arrays, Shape, is_float
 from jaxlp._rows.lookup import check_bags
 from jaxlp._rows.tables.group import Group
+from jaxlp._rows.tables.optimizers import Optimizer
+from jaxlp._rows.tables.table import Table, check_sizes
 from jaxlp._rows.types import PADDING, Feature
+
+Reading: TypeAlias = tuple[str, str | None]  # A feature's table and mode.
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +32,8 @@ class Bags:
     Attributes:
       ids: `[..., L]` integers for bags of `L` ids each, or `[..., n]` with `offsets`.
       offsets: `[..., B + 1]` integers. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`.
-      weights: Factors shaped like `ids`, which are 1 by default.
+      weights: Factors shaped like `ids`, which are 1 by default. A feature that is not pooled may
+        have them too.
     """
 
     ids: Any
@@ -60,26 +68,30 @@ def _two_values(name: str, value: Any, described: str) -> Sequence[Any]:
     return value
 
 
-def check_shapes(shapes: Mapping[str, tuple[int, int]]) -> tuple[Group, ...]:
+def check_tables_of_set(
+    shapes: Mapping[str, tuple[int, int] | Table], optimizer: Optimizer | None, dtype: np.dtype
+) -> dict[str, Table]:
+    """Each with its dtype, and with its optimizer unless it is frozen."""
     _require_mapping("shapes", shapes)
-    of_width: dict[int, list[tuple[str, int]]] = {}
-    for table in sorted(shapes):
-        name = f"shapes[{table!r}]"
-        sizes = _two_values(name, shapes[table], "(rows, width)")
-        count, width = (arguments.optional_integer(name, size) for size in sizes)
-        if count is None or width is None or count < 0 or width < 1:
-            raise ValueError(f"{name} must have rows >= 0 and width >= 1; got {shapes[table]}")
-        arguments.check_count(name, width, "columns")
-        of_width.setdefault(width, []).append((table, count))
-    groups = tuple(Group(width, tuple(tables)) for width, tables in sorted(of_width.items()))
-    for group in groups:
-        arguments.check_count("shapes", group.row_count, f"rows of width {group.width}")
-    return groups
+    tables = {}
+    for key, table in sorted(shapes.items()):
+        name = f"shapes[{key!r}]"
+        if not isinstance(table, Table):
+            table = Table(
+                *check_sizes(name, *_two_values(name, table, "(rows, width), or a Table"))
+            )
+        own = None if table.frozen else table.optimizer or optimizer
+        if own is None and not table.frozen:
+            raise TypeError(f"optimizer must be given to the set or to {name}, which is not frozen")
+        tables[key] = replace(
+            table, optimizer=own, dtype=dtype if table.dtype is None else table.dtype
+        )
+    return tables
 
 
 def check_features(
-    features: Mapping[str, tuple[str, str]] | None, tables: Collection[str]
-) -> tuple[tuple[str, tuple[str, str]], ...]:
+    features: Mapping[str, Reading] | None, tables: Collection[str]
+) -> tuple[tuple[str, Reading], ...]:
     """Each feature's table and mode, in the order of the tables' rows."""
     if features is None:
         features = {table: (table, "sum") for table in tables}
@@ -88,15 +100,19 @@ def check_features(
     for feature, entry in features.items():
         name = f"features[{feature!r}]"
         table, mode = _two_values(name, entry, "(table, mode)")
-        arguments.choice(f"the table of {name}", table, *tables)
-        arguments.choice(f"the mode of {name}", mode, "sum", "mean", "sqrtn")
+        if not isinstance(table, str) or table not in tables:
+            raise ValueError(f"the table of {name} must be one of {sorted(tables)}; got {table!r}")
+        if mode is not None:
+            arguments.choice(
+                f"the mode of {name}, unless it is None,", mode, "sum", "mean", "sqrtn"
+            )
         checked.append((table, feature, mode))
     return tuple((feature, (table, mode)) for table, feature, mode in sorted(checked))
 
 
 def check_batch(
     batch: Mapping[str, Data | Bags],
-    features: Mapping[str, tuple[str, str]],
+    features: Mapping[str, Reading],
     groups: Sequence[Group],
 ) -> dict[str, Feature]:
     _require_mapping("batch", batch)
@@ -109,11 +125,28 @@ def check_batch(
         table, mode = features[feature]
         try:
             ids, _ = arguments.indices("ids", bags.ids, PADDING)
-            found = check_bags(ids, bags.offsets, bags.weights, mode)
+            found = (
+                check_bags(ids, bags.offsets, bags.weights, mode) if mode else _unpooled(ids, bags)
+            )
         except (TypeError, ValueError) as error:
             raise type(error)(f"batch[{feature!r}]: {error}") from None
         checked[feature] = replace(found, span=spans[table])
     return checked
+
+
+def _unpooled(ids: Array, bags: Bags) -> Feature:
+    """Each id is a bag of its own."""
+    if bags.offsets is not None:
+        raise ValueError("offsets need a mode that pools; got None")
+    weights = None if bags.weights is None else arguments.real_array("weights", bags.weights)
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(f"weights must have the ids' shape {ids.shape}; got {weights.shape}")
+    return _bags_of_one(ids, None if weights is None else resharded(weights, spec_of(ids)))
+
+
+@compiled()
+def _bags_of_one(ids: Array, weights: Array | None) -> Feature:
+    return Feature(ids[..., None], None, None if weights is None else weights[..., None])
 
 
 def check_floats(name: str, arrays: Mapping[str, Data], shapes: Mapping[str, Shape]) -> Arrays:
@@ -124,6 +157,14 @@ def check_floats(name: str, arrays: Mapping[str, Data], shapes: Mapping[str, Sha
         if checked[key].shape != shape:
             raise ValueError(f"{name}[{key!r}] must have shape {shape}; got {checked[key].shape}")
     return checked
+
+
+def check_gradients(
+    gradients: Mapping[str, Data], shapes: Mapping[str, Shape], frozen: Collection[str]
+) -> Arrays:
+    """Those of `frozen` features may be there or not, and are not looked at."""
+    _require_mapping("gradients", gradients)
+    return check_floats("gradients", omit(gradients, frozen), shapes)
 
 
 def _floats(name: str, value: Data) -> Any:

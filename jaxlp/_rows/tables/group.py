@@ -1,4 +1,4 @@
-"""How a group, the tables of one width, shares one matrix. Users store it, so this may not change.
+"""How a group of tables shares one matrix. Users store it, so this may not change.
 
 The tables lie end to end in the order of their names, followed by zeros up to a multiple of
 `ROW_MULTIPLE`. Those rows are then dealt out like cards into `STRIPES` piles, which lie end to end
@@ -6,20 +6,19 @@ in turn. So a device that holds a range of the matrix holds an even share of eve
 few whole ones that take most of a batch's ids.
 """
 
+import functools
 import json
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlp._core.arithmetic import positions
-from jaxlp._core.types import F32, Shape, Size
+from jaxlp._core.types import INT32, Shape, Size
 from jaxlp._rows.bags.plain import striped
-from jaxlp._rows.rounding import noise
 from jaxlp._rows.types import BAD_ID, PADDING, Feature
 
 STRIPE_BITS = 6
@@ -69,15 +68,42 @@ class Group:
             first += count
         return spans
 
-    def drawn(self, seeds: Array, dtype: np.dtype) -> Array:
-        """Tables from N(0, 1 / width). On a CPU, `jax.random` takes 16 bytes of scratch a value."""
-        stripe, turn = jnp.divmod(positions((self.row_count, 1), 0), self.row_count // STRIPES)
-        ids = turn * STRIPES + stripe
-        # One hash has too few states for a large table.
-        bits = noise(seeds[:2], ids, self.width) ^ noise(seeds[2:], ids, self.width)
-        uniform = ((bits >> 9).astype(F32) + 0.5) * 2**-22 - 1
-        normal = jax.lax.erf_inv(uniform) * math.sqrt(2 / self.width)
-        return jnp.where(ids < self.used_count, normal, 0).astype(dtype)
+
+@dataclass(frozen=True)
+class Carried:
+    """The rows of the tables that two groups share, laid end to end. `target` has all of them."""
+
+    origin: Group
+    target: Group
+
+    @functools.cached_property
+    def spans(self) -> dict[str, range]:
+        """Each such table's part of those rows."""
+        kept = self.target.spans()
+        tables = tuple((name, count) for name, count in self.origin.tables if name in kept)
+        return Group(self.origin.width, tables).spans()
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.spans.values()))
+
+    def stored_in(self, group: Group, ids: Array) -> Array:
+        """Where either group holds some of those rows."""
+        starts, own = [span.start for span in self.spans.values()], group.spans()
+        shifts = np.array(
+            [own[name].start - span.start for name, span in self.spans.items()], INT32
+        )
+        stored = striped(ids + by_range(ids, starts, shifts), group.row_count, STRIPE_BITS)
+        return jnp.where(ids < self.count, stored, BAD_ID)
+
+
+def by_range(ids: Array, starts: Sequence[int], values: np.ndarray) -> Array:
+    """For each id, the value of the last range that starts at or before it. The first is at 0."""
+    differs = np.append(True, values[1:] != values[:-1])
+    bounds, values = np.array(starts, INT32)[differs][1:], values[differs]
+    if len(values) == 1:
+        return jnp.full_like(ids, values[0], values.dtype)
+    return jnp.asarray(values)[jnp.searchsorted(bounds, ids, "right", method="scan_unrolled")]
 
 
 def stored_rows(ids: Array, span: range, row_count: Size) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxlp._core import arguments
 from jaxlp._core.jax_internals import is_traced
-from jaxlp._core.records import record, static
+from jaxlp._core.records import record
 from jaxlp._core.types import F32
-from jaxlp._rows.types import Feature
 
+Rate: TypeAlias = float | Array
 Schedule: TypeAlias = Callable[[Array], ArrayLike]
 
 
@@ -45,6 +45,22 @@ class Moment(NamedTuple):
         return -1 / jnp.expm1(steps * math.log(self.decay))
 
 
+class Moments(NamedTuple):
+    """Which moments an optimizer keeps. Two that agree in this are of the same kind."""
+
+    first: bool = False
+    second: bool = False
+    row_wise: bool = False
+
+
+@record
+class Rates:
+    """The numbers of one step that may be traced."""
+
+    learning_rate: Array
+    weight_decay: Array
+
+
 @dataclass(frozen=True)
 class Rule:
     """How a row moves, given its gradient `g` and the step's factors.
@@ -55,22 +71,25 @@ class Rule:
       row_wise: the second moment is one number a row, from the mean of `g**2`.
     """
 
-    weight_decay: float
     first: Moment | None = None
     second: Moment | None = None
     eps: float = 0.0
     row_wise: bool = False
 
-    def factors(self, rate: Array, step_count: Array) -> Array:
-        """The learning rate and each moment's correction, after `step_count` earlier steps."""
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.first is not None, self.second is not None, self.row_wise)
+
+    def factors(self, rates: Rates, step_count: Array) -> Array:
+        """The learning rate, each moment's correction and the decay, after `step_count` steps."""
         steps = step_count.astype(F32) + 1
         moments = self.first, self.second
         corrections = [moment.correction(steps) if moment else 1.0 for moment in moments]
-        return jnp.stack([rate.astype(F32), *corrections], dtype=F32)
+        return jnp.stack([rates.learning_rate, *corrections, rates.weight_decay], dtype=F32)
 
     def stepped(self, old: Trained, gradient: Array, factors: Array) -> Trained:
         """Some rows of the tables and their moments after a step, before they are rounded."""
-        rate, first_correction, second_correction = factors.astype(gradient.dtype)
+        rate, first_correction, second_correction, weight_decay = factors.astype(gradient.dtype)
         update, first, second = gradient, old.first_moments, old.second_moments
         if self.first and first is not None:
             first = self.first.stepped(first, gradient)
@@ -81,31 +100,7 @@ class Rule:
             scale = _inverse_root(second_correction * second, self.eps)
             update *= scale[:, None] if self.row_wise else scale
         weights = old.tables.astype(gradient.dtype)
-        if self.weight_decay:
-            update += self.weight_decay * weights
-        return Trained(weights - rate * update, first, second)
-
-
-@record
-class Update:
-    """One step of an optimizer on a group's matrix, or on the range of it that a device holds.
-
-    Attributes:
-      gradients: one for each feature's bags, all of one dtype.
-      factors: what `Rule.factors` gives.
-      seeds: with these, 16-bit weights are rounded stochastically.
-      row_count: the rows of the whole matrix.
-      first_row: the start of the range, as `[1]`, or None for 0.
-    """
-
-    old: Trained
-    gradients: tuple[Array, ...]
-    features: tuple[Feature, ...]
-    factors: Array
-    seeds: Array | None
-    rule: Rule = static()
-    row_count: int = static()
-    first_row: Array | None = None
+        return Trained(weights - rate * (update + weight_decay * weights), first, second)
 
 
 def _inverse_root(squares: Array, eps: float) -> Array:
@@ -122,28 +117,58 @@ class _Scheduled:
     schedule: Schedule
 
 
+@dataclass(frozen=True, eq=False)
+class _Traced:
+    """Equal to another only if it holds the very same tracer."""
+
+    value: Array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Traced) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
 @dataclass(frozen=True)
 class Optimizer:
     """What `sgd`, `adagrad` and `adam` return. It is hashable, and its members are private."""
 
-    learning_rate: float | _Scheduled
+    learning_rate: float | _Traced | _Scheduled
+    weight_decay: float | _Traced
     rule: Rule
+    initial_accumulator: float = 0.0
 
-    def rate(self, step_count: Array) -> Array:
-        """The next step's learning rate. It is an operand, so no compiled code holds a schedule."""
-        own = self.learning_rate
-        given = own.schedule(step_count) if isinstance(own, _Scheduled) else own
-        if isinstance(given, float) and not is_traced(step_count):
-            # `jax.transfer_guard` allows only an explicit transfer.
-            sharding = step_count.sharding if step_count.committed else None
-            return jax.device_put(np.float32(given), sharding)
-        rate = arguments.real_array("learning_rate", given)
-        if rate.ndim != 0:
-            raise ValueError(f"learning_rate must return a scalar; got shape {rate.shape}")
-        return rate.astype(F32)
+    def rates(self, step_count: Array) -> Rates:
+        """Those of the next step. They are operands, so no compiled code holds a schedule."""
+        return Rates(
+            _at_step("learning_rate", self.learning_rate, step_count),
+            _at_step("weight_decay", self.weight_decay, step_count),
+        )
 
 
-def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimizer:
+def _at_step(name: str, option: float | _Traced | _Scheduled, step_count: Array) -> Array:
+    given: ArrayLike
+    if isinstance(option, _Scheduled):
+        given = option.schedule(step_count)
+    else:
+        given = option.value if isinstance(option, _Traced) else option
+    if isinstance(given, float) and not is_traced(step_count):
+        # `jax.transfer_guard` allows only an explicit transfer.
+        sharding = step_count.sharding if step_count.committed else None
+        return jax.device_put(np.float32(given), sharding)
+    rate = arguments.real_array(name, given)
+    if rate.ndim != 0:
+        raise ValueError(f"{name} must return a scalar; got shape {rate.shape}")
+    return rate.astype(F32)
+
+
+def check_optimizer(optimizer: object) -> None:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must come from jaxlp.optim; got {type(optimizer).__name__}")
+
+
+def sgd(learning_rate: Rate | Schedule, *, weight_decay: Rate = 0.0) -> Optimizer:
     """Returns gradient descent for a `TableSet`.
 
     Each row `w` that a batch names moves by its gradient `g`::
@@ -152,8 +177,10 @@ def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimi
 
     Args:
       learning_rate: A number, or a function of the count of earlier steps, such as an optax
-        schedule. Each trace of `update` calls it afresh, and so does each eager call.
-      weight_decay: The rate of decay. Like the rest of the update, it moves only the named rows.
+        schedule. Each trace of `update` calls it afresh, and so does each eager call. The number
+        may be traced, in a set that is built inside the trace.
+      weight_decay: The rate of decay, which may be traced too. Like the rest of the update, it
+        moves only the named rows.
 
     Example:
       >>> optimizer = jaxlp.optim.sgd(lambda step: 0.1 * 0.99**step)
@@ -163,16 +190,16 @@ def sgd(learning_rate: float | Schedule, *, weight_decay: float = 0.0) -> Optimi
 
 
 def adagrad(
-    learning_rate: float | Schedule,
+    learning_rate: Rate | Schedule,
     *,
     eps: float = 1e-8,
     row_wise: bool = False,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
+    initial_accumulator_value: float = 0.0,
 ) -> Optimizer:
     """Returns Adagrad for a `TableSet`.
 
-    Each row `w` that a batch names moves by its gradient `g` and its f32 moment `s`, which starts
-    from 0::
+    Each row `w` that a batch names moves by its gradient `g` and its f32 moment `s`::
 
         s += g**2
         w -= learning_rate * (g / (sqrt(s) + eps) + weight_decay * w)
@@ -182,18 +209,21 @@ def adagrad(
       eps: A number to add to the root. Where it and `s` are both 0, the quotient is 0.
       row_wise: Whether `s` is one number for each row, from the mean of `g**2`.
       weight_decay: As in `sgd`.
+      initial_accumulator_value: What `s` starts from. optax's default is 0.1.
     """
-    return _optimizer(learning_rate, weight_decay, eps, row_wise, second=Moment(1.0, 1.0))
+    initial = not_negative("initial_accumulator_value", initial_accumulator_value)
+    optimizer = _optimizer(learning_rate, weight_decay, eps, row_wise, second=Moment(1.0, 1.0))
+    return replace(optimizer, initial_accumulator=initial)
 
 
 def adam(
-    learning_rate: float | Schedule,
+    learning_rate: Rate | Schedule,
     *,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
     row_wise: bool = False,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
 ) -> Optimizer:
     """Returns Adam for a `TableSet`.
 
@@ -221,19 +251,25 @@ def adam(
 
 
 def _optimizer(
-    rate: float | Schedule, decay: float, eps: float = 0, row_wise: bool = False, **moments: Moment
+    rate: Rate | Schedule, decay: Rate, eps: float = 0, row_wise: bool = False, **moments: Moment
 ) -> Optimizer:
     rule = Rule(
-        weight_decay=_not_negative("weight_decay", decay),
-        eps=_not_negative("eps", eps),
-        row_wise=arguments.flag("row_wise", row_wise),
-        **moments,
+        eps=not_negative("eps", eps), row_wise=arguments.flag("row_wise", row_wise), **moments
     )
-    checked = _Scheduled(rate) if callable(rate) else _not_negative("learning_rate", rate)
-    return Optimizer(checked, rule)
+    checked = _Scheduled(rate) if callable(rate) else _traceable("learning_rate", rate)
+    return Optimizer(checked, _traceable("weight_decay", decay), rule)
 
 
-def _not_negative(name: str, value: object) -> float:
+def _traceable(name: str, value: Rate) -> float | _Traced:
+    if not is_traced(value):
+        return not_negative(name, value)
+    array = arguments.real_array(name, value)
+    if array.ndim != 0:
+        raise ValueError(f"{name} must be a scalar; got shape {array.shape}")
+    return _Traced(array)
+
+
+def not_negative(name: str, value: object) -> float:
     number = arguments.number(name, value)
     if number < 0:
         raise ValueError(f"{name} must not be negative; got {value!r}")

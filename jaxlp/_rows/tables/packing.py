@@ -22,7 +22,7 @@ from jaxlp._rows.bags.plain import striped
 from jaxlp._rows.sums.kernels import MAX_COMPILED_COPIES, MAX_CONSTANT_IDS
 from jaxlp._rows.sums.operations import rows_or_zeros
 from jaxlp._rows.sums.updates import SetRows, Write
-from jaxlp._rows.tables.group import STRIPE_BITS, STRIPES, Group, stored_rows
+from jaxlp._rows.tables.group import STRIPE_BITS, STRIPES, Carried, Group, stored_rows
 from jaxlp._rows.tables.places import Place, zeros_beside
 
 # Every device holds the rows that are on their way, so a move takes only a fraction of its share.
@@ -59,6 +59,18 @@ def unpacked(group: Group, matrix: Array, place: Place | None) -> Arrays:
         stored = functools.partial(stored_rows, span=span, row_count=group.row_count)
         arrays[name] = _moved(len(span), matrix, stored, zeros, _same, place.fitted(shape))
     return arrays
+
+
+def carried_over(carried: Carried, origin: Array, target: Array, place: Place | None) -> Array:
+    """Copies the rows that two groups share, from one's tables or moments into the other's."""
+    if origin.ndim == 1:
+        place = place and place.of_one_column()
+        return carried_over(carried, origin[:, None], target[:, None], place)[:, 0]
+    if place is None:
+        origin = resharded(origin)
+    in_origin = functools.partial(carried.stored_in, carried.origin)
+    in_target = functools.partial(carried.stored_in, carried.target)
+    return _moved(carried.count, origin, in_origin, target, in_target, place)
 
 
 def _copied(
@@ -130,20 +142,21 @@ def _moved(
     in_origin: _Renumber,
     target: Array,
     in_target: _Renumber,
-    place: Place,
+    place: Place | None,
     on_the_way: Place | None = None,
 ) -> Array:
     """For each `i` below `count`, stores `origin[in_origin(i)]` at `target[in_target(i)]`."""
     if count == 0:
         return target
-    length = ceil_div(count, _MOVES_PER_SHARE * place.sharding.mesh.size)
+    length = ceil_div(count, _MOVES_PER_SHARE * (place.sharding.mesh.size if place else 1))
 
     def move(target: Array, first: Array) -> tuple[Array, None]:
         ids = first + positions((length,), 0)
         values = rows_or_zeros(origin, in_origin(ids), target.dtype)
         if on_the_way:
             values = on_the_way.applied(values)
-        return place.applied(SetRows()(Write(target, in_target(ids), values))), None
+        target = SetRows()(Write(target, in_target(ids), values))
+        return place.applied(target) if place else target, None
 
     firsts = positions((ceil_div(count, length),), 0) * length
     target, _ = jax.lax.scan(move, varying_over(varying_axes(origin), target), firsts)

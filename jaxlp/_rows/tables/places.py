@@ -67,6 +67,9 @@ class Place:
         """The place of an array that may have only the first of a matrix's axes."""
         return self._with(*self.sharding.spec.partitions[: array.ndim])
 
+    def of_one_column(self) -> "Place":
+        return self._with(self.sharding.spec.partitions[0], None)
+
     def replicated(self) -> "Place":
         return Place(self.sharding.update(spec=jax.P(None, None)))
 
@@ -143,11 +146,15 @@ def _zeros_from(leader: Array, shape: Shape, axis_sizes: list[int]) -> Array:
     if len(shape) == 1:
         return split_like_rows(*shape)
     row_count, width = shape
+    columns = never.any(0)
+    if width != leader.shape[1]:
+        parts = math.gcd(_most_parts(width, axis_sizes), _most_parts(len(columns), axis_sizes))
+        columns = jnp.repeat(columns.reshape(parts, -1).any(1), width // parts)
     each_axis_fits = all(row_count % size == 0 for size in axis_sizes)
     if each_axis_fits or _most_parts(row_count, axis_sizes) >= _most_parts(width, axis_sizes):
-        nowhere = split_like_rows(row_count)[:, None] | never.any(0)[None]
+        nowhere = split_like_rows(row_count)[:, None] | columns[None]
     else:
-        nowhere = jnp.broadcast_to(split_like_rows(width) | never.any(0), shape)
+        nowhere = jnp.broadcast_to(split_like_rows(width) | columns, shape)
     return jnp.where(nowhere, sample.sum(), 0)  # So their tangent is split in the same way.
 
 

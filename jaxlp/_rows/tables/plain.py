@@ -1,9 +1,10 @@
-"""What the kernel of a fused optimizer computes, in `jax.numpy`."""
+"""What the kernels of a group's gradient compute, in `jax.numpy`."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlp._core.types import sum_dtype
@@ -11,7 +12,8 @@ from jaxlp._rows.bags.plain import locate_slots, pool_rows
 from jaxlp._rows.rounding import rounded
 from jaxlp._rows.sums.plain import distinct, set_rows
 from jaxlp._rows.tables.group import in_matrix
-from jaxlp._rows.tables.optimizers import Trained, Update
+from jaxlp._rows.tables.operands import Gradient, Update
+from jaxlp._rows.tables.optimizers import Trained
 from jaxlp._rows.types import PADDING, BagSource, Side
 
 
@@ -23,8 +25,8 @@ def step_rows(x: Update) -> Trained:
 def stepped_rows(x: Update) -> tuple[Array, Trained]:
     """The distinct ids that the features name, then filler, and the new rows for those ids."""
     table = x.old.tables
-    ids, places = distinct(moving_ids(x), len(table))
-    gradient = _gradient_at(places, x)
+    ids, places = distinct(moving_ids(x.gradient), len(table))
+    gradient = _gradient_at(places, x.gradient, sum_dtype(table.dtype, x.gradient.of_bags[0].dtype))
     taken = jax.tree.map(lambda old: old[jnp.minimum(ids, len(old) - 1)], x.old)
 
     def stored(gradient: Array) -> Trained:
@@ -40,7 +42,13 @@ def stepped_rows(x: Update) -> tuple[Array, Trained]:
     return ids, jax.tree.map(new_or_old, stored(jnp.where(moves, gradient, 0)), taken)
 
 
-def moving_ids(x: Update) -> Array:
+def row_squares(x: Gradient) -> Array:
+    """Terms whose sum is that of the gradient's squares."""
+    _, places = distinct(moving_ids(x), x.row_count)
+    return (_gradient_at(places, x, sum_dtype(x.of_bags[0].dtype)) ** 2).sum(-1)
+
+
+def moving_ids(x: Gradient) -> Array:
     """For the slots of each feature in turn, the row that each moves, counted from `first_row`."""
     of_each = []
     for feature in x.features:
@@ -51,18 +59,17 @@ def moving_ids(x: Update) -> Array:
     return jnp.concatenate(of_each) - (0 if x.first_row is None else x.first_row)
 
 
-def _gradient_at(places: Array, x: Update) -> Array:
+def _gradient_at(places: Array, x: Gradient, wide: np.dtype) -> Array:
     """The gradient of a table of the distinct rows, in which each slot has its place."""
-    wide = sum_dtype(x.old.tables.dtype, x.gradients[0].dtype)
     of_each = jax.lax.split(places, [feature.ids.size for feature in x.features])
     features = []
     for feature, own in zip(x.features, of_each, strict=True):
         # Any other id without a row, unlike padding, still counts in a divisor.
         ids = jnp.where(feature.ids == PADDING, PADDING, own.reshape(feature.ids.shape))
         features.append(replace(feature, ids=ids, span=None))
-    zeros = jnp.zeros((places.size, x.old.tables.shape[1]), wide)
+    zeros = jnp.zeros((places.size, x.width), wide)
     _, pull = jax.vjp(lambda t: pool_rows(BagSource(t, Side(PADDING)), features, wide), zeros)
-    return pull(tuple(gradient.astype(wide) for gradient in x.gradients))[0]
+    return pull(tuple(gradient.astype(wide) for gradient in x.of_bags))[0]
 
 
 def _moving_elements(moved: Trained, row_wise: bool) -> Array:

@@ -19,11 +19,12 @@ from jaxlp._core.sharding.split import Split
 from jaxlp._rows.sums.kernels import distinct, gather, set_rows
 from jaxlp._rows.sums.updates import AfterReading, Taken
 from jaxlp._rows.tables.kernels import step_rows
-from jaxlp._rows.tables.optimizers import Moment, Rule, Trained, Update
+from jaxlp._rows.tables.operands import Update
+from jaxlp._rows.tables.optimizers import Moment, Rule, Trained
 from jaxlp._rows.tables.plain import moving_ids
 from jaxlp._rows.types import PADDING, Source
 
-_MEASURE = Rule(weight_decay=0, second=Moment(decay=0, gain=1), eps=1, row_wise=True)
+_MEASURE = Rule(second=Moment(decay=0, gain=1), eps=1, row_wise=True)
 _NEGATE = Moment(decay=-1, gain=0)
 
 
@@ -31,10 +32,10 @@ def step_some_columns(shard: Shard, x: Update) -> Trained:
     moment, moments = x.rule.second, x.old.second_moments
     assert moment is not None and moments is not None
     width = shard.split("width")
-    with_columns = x.gradients, replace(x.old, second_moments=None)
+    with_columns = x.gradient.of_bags, replace(x.old, second_moments=None)
     gradients, matrices = jax.tree.map(lambda a: shard.unpad(a, ("width",), 0), with_columns)
-    x = replace(x, gradients=gradients)
-    ids, _ = distinct(shard, moving_ids(x), len(moments))
+    x = replace(x, gradient=replace(x.gradient, of_bags=gradients))
+    ids, _ = distinct(shard, moving_ids(x.gradient), len(moments))
     ids = ids[: min_dim(len(moments), ids.size)]
 
     # The first pass has a rate of 0, so no weight moves.

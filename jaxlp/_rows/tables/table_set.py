@@ -1,9 +1,9 @@
 """Many tables, looked up and updated together."""
 
+import collections
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,46 +11,37 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
-from jaxlp._core.arguments import Data, Sharding, compiled
-from jaxlp._core.types import BF16, F16, INT32, Arrays, sum_dtype
+from jaxlp._core.arguments import Data, Sharding
+from jaxlp._core.types import BF16, F16, Arrays
 from jaxlp._rows.rounding import seeds_of
-from jaxlp._rows.tables import checks, operations, packing
-from jaxlp._rows.tables.checks import Bags
-from jaxlp._rows.tables.group import Group
-from jaxlp._rows.tables.optimizers import Optimizer, Rule, Trained
-from jaxlp._rows.tables.state import (
-    Schema,
-    State,
-    as_state,
-    drawn,
-    from_arrays,
-    groups_of,
-    to_arrays,
-)
+from jaxlp._rows.tables import calls, checks, migration, packing, pooling, stepping
+from jaxlp._rows.tables.calls import Readers, Step
+from jaxlp._rows.tables.checks import Bags, Reading
+from jaxlp._rows.tables.optimizers import Optimizer, check_optimizer
+from jaxlp._rows.tables.schema import Schema, schemas_of
+from jaxlp._rows.tables.state import State, drawn, from_arrays, to_arrays, types_of
+from jaxlp._rows.tables.table import Table
 from jaxlp._rows.types import Feature
-
-# Each group that a batch reads, with the names of the features that read it.
-_Readers: TypeAlias = tuple[tuple[Group, tuple[str, ...]], ...]
 
 
 @dataclass(frozen=True, init=False)
 class TableSet:
-    """Describes embedding tables, the features that read them, and their optimizer.
+    """Describes embedding tables, the features that read them, and their optimizers.
 
     A training step calls `lookup`, differentiates the model in the pooled features, and gives those
     gradients to `update`. Only the rows that the batch names are touched, and each of the two
-    methods makes one call for all the tables of a width.
+    methods makes one call for all the tables that agree in their width, dtype and optimizer.
 
     The set is static and hashable. Its arrays are in a separate `state`, which is a pytree of
     dictionaries whose layout does not depend on the devices.
 
     Args:
-      shapes: A mapping from each table's name to its `(rows, width)`.
+      shapes: A mapping from each table's name to its `(rows, width)`, or to a `Table`.
       features: A mapping from each feature's name to its `(table, mode)`, where `mode` is `"sum"`,
-        `"mean"` or `"sqrtn"` as in `embedding_bag`. Features may share a table. By default, each
-        table has one `"sum"` feature of its own name.
-      optimizer: An optimizer from `jaxlp.optim`.
-      dtype: The dtype of the tables. The optimizer's moments are always f32.
+        `"mean"` or `"sqrtn"` as in `embedding_bag`, or `None` for a feature that is not pooled.
+        Features may share a table. By default, each table has one `"sum"` feature of its own name.
+      optimizer: An optimizer from `jaxlp.optim`, for each table that has none and is not frozen.
+      dtype: The dtype of each table that has none. The optimizer's moments are always f32.
       rounding: How `update` rounds bf16 and fp16 weights. `"stochastic"` rounds up or down at
         random, so that updates smaller than the spacing of the numbers are right on average.
         `"nearest"` loses those below half the spacing.
@@ -66,65 +57,67 @@ class TableSet:
       [[0.5], [2.0], [3.0]]
     """
 
-    optimizer: Optimizer
+    optimizer: Optimizer | None
     dtype: np.dtype
     rounding: str
-    _groups: tuple[Group, ...]
-    _features: tuple[tuple[str, tuple[str, str]], ...]
+    _tables: tuple[tuple[str, Table], ...]
+    _features: tuple[tuple[str, Reading], ...]
+    _schemas: tuple[Schema, ...]
 
     def __init__(
         self,
-        shapes: Mapping[str, tuple[int, int]],
-        features: Mapping[str, tuple[str, str]] | None = None,
+        shapes: Mapping[str, tuple[int, int] | Table],
+        features: Mapping[str, Reading] | None = None,
         *,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None = None,
         dtype: DTypeLike = jnp.bfloat16,
         rounding: str = "stochastic",
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must come from jaxlp.optim; got {type(optimizer).__name__}")
+        check_optimizer(optimizer)
         define = functools.partial(object.__setattr__, self)
         define("optimizer", optimizer)
         define("dtype", arguments.float_dtype("dtype", dtype))
         define("rounding", arguments.choice("rounding", rounding, "stochastic", "nearest"))
-        define("_groups", checks.check_shapes(shapes))
-        define("_features", checks.check_features(features, shapes))
+        tables = checks.check_tables_of_set(shapes, optimizer, self.dtype)
+        define("_tables", tuple(tables.items()))
+        define("_features", checks.check_features(features, tables))
+        define("_schemas", schemas_of(tables))
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
         """Each table's `(rows, width)`."""
-        return {name: (count, g.width) for g in self._groups for name, count in g.tables}
+        return {name: (table.rows, table.width) for name, table in self._tables}
 
     @property
-    def features(self) -> dict[str, tuple[str, str]]:
+    def features(self) -> dict[str, Reading]:
         """Each feature's `(table, mode)`."""
         return dict(self._features)
 
     def init(self, key: Array, out_sharding: Sharding | None = None) -> State:
-        """Returns a state whose tables are drawn from N(0, 1 / width), and whose moments are 0.
+        """Returns a new state. A table is drawn from N(0, 1 / width), unless it has an `init_std`.
 
         Args:
           key: A PRNG key.
           out_sharding: The `PartitionSpec` or `NamedSharding` of a `[rows, width]` table. It does
-            not change the values.
+            not change the values. A width that its mesh axes do not divide is left whole.
         """
-        seeds = seeds_of(key, 4 * len(self._groups)).reshape(-1, 4)
+        seeds = self._seeds(key)
         wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
-        return drawn(self._schema, seeds, wish)
+        return drawn(self._schemas, seeds, wish)
 
     def from_arrays(
         self, arrays: Mapping[str, Data], out_sharding: Sharding | None = None
     ) -> State:
-        """Returns a state with a copy of these tables. Its moments and step count are 0.
+        """Returns a state with a copy of these tables. Its moments and step count start anew.
 
         Args:
           arrays: A mapping from each table's name to its `[rows, width]` floats.
-          out_sharding: As in `init`. By default, the tables of each width and their moments are
-            split as the largest of those tables is.
+          out_sharding: As in `init`. By default, the tables that share a matrix and their
+            moments are split as the largest of those tables is.
         """
         checked = checks.check_floats("arrays", arrays, self.shapes)
         wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
-        return from_arrays(self._schema, self._packed, checked, wish)
+        return from_arrays(self._schemas, self._packed, checked, wish)
 
     def to_arrays(self, state: State, out_sharding: Sharding | None = None) -> Arrays:
         """Returns a dictionary with a `[rows, width]` copy of each table.
@@ -134,9 +127,9 @@ class TableSet:
           out_sharding: As in `init`. By default, the tables are split as the state is. A table
             whose rows the mesh does not divide is split by columns, or failing that replicated.
         """
-        tables = checks.check_tables(state, self._schema.types())
+        tables = checks.check_tables(state, types_of(self._schemas))
         wish = arguments.sharding("out_sharding", out_sharding, ndim=2)
-        return to_arrays(self._schema, self._unpacked, tables, wish)
+        return to_arrays(self._schemas, self._unpacked, tables, wish)
 
     def lookup(
         self, state: State, batch: Mapping[str, Data | Bags], dtype: DTypeLike | None = None
@@ -148,16 +141,21 @@ class TableSet:
         Args:
           state: The set's state. Only `state["tables"]` is read.
           batch: A mapping from any of the features to `[..., L]` ids or to `Bags`. An id of -1 is
-            padding. Any other id outside the feature's own table makes its bag NaN.
-          dtype: The dtype of the results, by default the tables'.
+            padding. Any other id outside the feature's own table makes its bag NaN. A feature that
+            is not pooled takes `[...]` ids, and its padding reads zeros.
+          dtype: The dtype of the results, by default that of each table.
 
         Returns:
           A dictionary with `[..., width]` values for each feature of the batch.
         """
-        tables = checks.check_tables(state, self._schema.types())
-        features = checks.check_batch(batch, self.features, self._groups)
-        dtype = arguments.float_dtype("dtype", self.dtype if dtype is None else dtype)
-        return _lookup(self._pool_features, self._readers(features), dtype, tables, features)
+        tables = checks.check_tables(state, types_of(self._schemas))
+        features = self._batch(batch)
+        given = None if dtype is None else arguments.float_dtype("dtype", dtype)
+        of_groups = tuple(
+            (readers, schema.dtype if given is None else given)
+            for schema, readers in self._readers(features)
+        )
+        return calls.lookup(self._pool_features, of_groups, tables, features)
 
     def update(
         self,
@@ -177,7 +175,8 @@ class TableSet:
         Args:
           state: A state from `init`, `from_arrays` or an earlier update.
           batch: The batch given to `lookup`. Padding, bad ids and bad offsets move no row.
-          gradients: The gradients of the results of `lookup`.
+          gradients: The gradients of the results of `lookup`. Those of a frozen table's features
+            may be left out.
           key: A PRNG key, which chooses other random bits for stochastic rounding. The bits also
             depend on the step count, so no key is needed, and one key can serve every step. With
             `rounding="nearest"` it has no effect.
@@ -185,85 +184,110 @@ class TableSet:
         Returns:
           The new state.
         """
-        state = checks.check_state("state", state, self._schema.types())
-        features = checks.check_batch(batch, self.features, self._groups)
-        readers = self._readers(features)
-        shapes = {n: (*features[n].bags_shape, g.width) for g, names in readers for n in names}
-        checked = checks.check_floats("gradients", gradients, shapes)
-        rate = self.optimizer.rate(state["step"])
+        state = checks.check_state("state", state, types_of(self._schemas))
+        features, checked = self._moving(batch, gradients)
+        steps = self._steps(features)
+        optimizers = dict.fromkeys(table.optimizer for _, table in self._tables)
+        of_each = {each: each.rates(state["step"]) for each in optimizers if each}
+        rates = [of_each[optimizer] for _, optimizer in steps]
         seeds = None if key is None else seeds_of(key)
-        is_stochastic = self.rounding == "stochastic" and self.dtype in (BF16, F16)
-        static = self._step_rows, readers, self.optimizer.rule, is_stochastic
-        return _update(*static, state, features, checked, rate, seeds)
+        static = self._step_rows, tuple(step for step, _ in steps)
+        return calls.update(*static, rates, state, features, checked, seeds)
+
+    def gradient_norm(
+        self, batch: Mapping[str, Data | Bags], gradients: Mapping[str, Data]
+    ) -> Array:
+        """Returns the f32 L2 norm of the dense gradient of the tables that are not frozen.
+
+        That is not the norm of `gradients`, since a row adds up those of all its uses. It holds no
+        array of a table's size, and none with a row for each id. To clip the tables' gradient to a
+        `limit`, multiply `gradients` by `minimum(1, limit / norm)`.
+
+        Args:
+          batch: As in `update`.
+          gradients: As in `update`.
+
+        Example:
+          >>> tables = jaxlp.TableSet({"item": (3, 1)}, optimizer=jaxlp.optim.sgd(0.5))
+          >>> batch = {"item": jnp.array([[0, 0, 0], [2, -1, -1]])}
+          >>> print(tables.gradient_norm(batch, {"item": jnp.array([[1.0], [4.0]])}))
+          5.0
+        """
+        features, checked = self._moving(batch, gradients)
+        readers = tuple(readers for _, readers in self._readers(features))
+        return calls.gradient_norm(self._sum_of_squares, readers, features, checked)
+
+    def migrate(self, old_tables: "TableSet", old_state: State, key: Array | None = None) -> State:
+        """Returns this set's state, from that of another set.
+
+        A table that both sets have keeps its rows, in its new dtype. It keeps its moments if its
+        optimizer is still SGD, Adagrad or Adam as before, with the same `row_wise`. The step count
+        and the sharding carry over. A table may be dropped or gain rows, but may not lose any or
+        change its width.
+
+        Args:
+          old_tables: The set that `old_state` belongs to.
+          old_state: Its state, which stays as it is.
+          key: A PRNG key, from which new tables and new rows are drawn as by `init`. None is needed
+            if there are none, or if they start from zeros.
+        """
+        if not isinstance(old_tables, TableSet):
+            raise TypeError(f"old_tables must be a TableSet; got {type(old_tables).__name__}")
+        old = old_tables._schemas
+        old_state = checks.check_state("old_state", old_state, types_of(old))
+        migration.check_migration(old, self._schemas, has_key=key is not None)
+        seeds = None if key is None else self._seeds(key)
+        return migration.migrated(old, old_state, self._schemas, self._carried_over, seeds)
 
     # What `jaxlp.reference` replaces.
     _packed = staticmethod(packing.packed)
     _unpacked = staticmethod(packing.unpacked)
-    _pool_features = staticmethod(operations.pool_features)
-    _step_rows = staticmethod(operations.step_rows)
+    _carried_over = staticmethod(packing.carried_over)
+    _pool_features = staticmethod(pooling.pool_features)
+    _step_rows = staticmethod(stepping.step_rows)
+    _sum_of_squares = staticmethod(stepping.sum_of_squares)
 
-    @property
-    def _schema(self) -> Schema:
-        return Schema(self._groups, self.optimizer.rule, self.dtype)
+    def _seeds(self, key: Array) -> Array:
+        return seeds_of(key, 4 * len(self._schemas)).reshape(-1, 4)
 
-    def _readers(self, batch: Collection[str]) -> _Readers:
-        readers = []
-        for group in self._groups:
-            tables = dict(group.tables)
+    def _batch(self, batch: Mapping[str, Data | Bags]) -> dict[str, Feature]:
+        return checks.check_batch(batch, self.features, [schema.group for schema in self._schemas])
+
+    def _moving(
+        self, batch: Mapping[str, Data | Bags], gradients: Mapping[str, Data]
+    ) -> tuple[dict[str, Feature], Arrays]:
+        """The features of the tables that are not frozen, and their gradients."""
+        tables = self._table_of_each_feature()
+        frozen = [name for name, table in tables.items() if table.frozen]
+        features = {name: x for name, x in self._batch(batch).items() if not tables[name].frozen}
+        shapes = {name: (*x.bags_shape, tables[name].width) for name, x in features.items()}
+        return features, checks.check_gradients(gradients, shapes, frozen)
+
+    def _table_of_each_feature(self) -> dict[str, Table]:
+        tables = dict(self._tables)
+        return {name: tables[table] for name, (table, _) in self._features}
+
+    def _readers(self, batch: Collection[str]) -> list[tuple[Schema, Readers]]:
+        """For each group that the batch reads."""
+        found = []
+        for schema in self._schemas:
+            tables = dict(schema.group.tables)
             names = tuple(n for n, (table, _) in self._features if n in batch and table in tables)
             if names:
-                readers.append((group, names))
-        return tuple(readers)
+                found.append((schema, Readers(schema.group, names)))
+        return found
 
-
-# These do not take the set as a static argument, or each learning rate would compile them again.
-
-
-@compiled("pool", "readers", "dtype")
-def _lookup(
-    pool: Callable[..., Sequence[Array]],
-    readers: _Readers,
-    dtype: np.dtype,
-    tables: Arrays,
-    features: Mapping[str, Feature],
-) -> Arrays:
-    pooled: Arrays = {}
-    for group, names in readers:
-        found = pool(tables[group.name], [features[name] for name in names], dtype)
-        pooled.update(zip(names, found, strict=True))
-    return pooled
-
-
-@compiled("step_rows", "readers", "rule", "is_stochastic")
-def _update(
-    step_rows: Callable[..., Trained],
-    readers: _Readers,
-    rule: Rule,
-    is_stochastic: bool,
-    state: State,
-    features: Mapping[str, Feature],
-    gradients: Arrays,
-    rate: Array,
-    seeds: Array | None,
-) -> State:
-    groups, step_count = groups_of(state), state["step"]
-    for group, names in readers:
-        dtypes = {gradients[name].dtype for name in names}
-        common = dtypes.pop() if len(dtypes) == 1 else sum_dtype(*dtypes)
-        groups[group.name] = step_rows(
-            groups[group.name],
-            rule,
-            [features[name] for name in names],
-            [gradients[name].astype(common) for name in names],
-            rate,
-            step_count,
-            _seeds_for(group, seeds) if is_stochastic else None,
-        )
-    return as_state(jnp.minimum(step_count, arguments.MAX_COUNT - 1) + 1, groups)
-
-
-def _seeds_for(group: Group, of_key: Array | None) -> Array:
-    """The key's seeds, or else the group's checksum, which keeps other sets' bits apart."""
-    if of_key is not None:
-        return of_key
-    return jnp.asarray(np.array([0, group.checksum], np.uint32).view(INT32))
+    def _steps(self, batch: Collection[str]) -> list[tuple[Step, Optimizer]]:
+        """One for each optimizer of each group."""
+        tables = self._table_of_each_feature()
+        widths = collections.Counter(schema.group.width for schema in self._schemas)
+        steps = []
+        for schema, (group, names) in self._readers(batch):
+            is_stochastic = self.rounding == "stochastic" and schema.dtype in (BF16, F16)
+            for optimizer in dict.fromkeys(tables[name].optimizer for name in names):
+                assert optimizer is not None
+                own = Readers(group, tuple(n for n in names if tables[n].optimizer == optimizer))
+                steps.append(
+                    (Step(own, optimizer.rule, is_stochastic, widths[group.width] > 1), optimizer)
+                )
+        return steps
