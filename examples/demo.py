@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from examples import text, training, transformer
+from examples import bigrams, text, training, transformer
 from examples.transformer import TABLE, PlainTransformer, Transformer
 
 BATCH, LENGTH, WIDTH, LAYERS, HEADS, RATE = 32, 32, 128, 2, 4, 2e-3
@@ -17,6 +17,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     text.add_file_argument(parser)
     parser.add_argument("--steps", type=training.positive, default=600)
+    parser.add_argument(
+        "--bigrams",
+        type=training.positive,
+        metavar="ROWS",
+        help="instead, train with and without a table of hashed bigrams, of so many rows",
+    )
     arguments = parser.parse_args()
     ids, classes = text.encode(text.read(arguments.file))
     batches = text.batches(ids, BATCH, LENGTH)
@@ -24,6 +30,11 @@ def main() -> None:
 
     model, plain = Transformer(HEADS), PlainTransformer(HEADS)
     params = transformer.init(classes, LENGTH, WIDTH, LAYERS)
+    if arguments.bigrams:
+        run = bigrams.Run(HEADS, BATCH, LENGTH, RATE, arguments.steps)
+        bigrams.compare(run, params, ids, arguments.bigrams)
+        return
+
     params, losses = training.run(
         training.make_step(model.loss, RATE), params, batches, arguments.steps
     )

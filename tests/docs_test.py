@@ -7,6 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from absl.testing import absltest, parameterized
 
 import jaxlp
@@ -55,7 +56,7 @@ def docstring_of(name):
 
 def recipes_of(page):
     """The functions that a page defines, by name."""
-    names = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp}
+    names = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp, "optax": optax}
     for example in examples_in(PAGES[page]):
         if example.source.startswith("def "):
             exec(example.source, names)
@@ -225,6 +226,36 @@ class RecipesTest(support.TestCase):
         )
         scores = np.float64(items[[4, 2, 2]]) @ queries[0]
         self.assert_close(actual, -log_softmax(scores)[0] / 2)
+
+    def test_one_clip_for_dense_parameters_and_tables(self):
+        tables = jaxlp.TableSet({"t": (2, 1)}, {"t": ("t", None)}, optimizer=jaxlp.optim.sgd(1))
+        batch, gradients = {"t": np.array([1, 1, -1])}, {"t": np.float32([[1], [2], [np.nan]])}
+        arguments = tables, batch, {"w": np.float32([4])}, gradients
+        recipes = recipes_of("sequences")
+        dense, sparse = recipes["clipped"](*arguments, limit=2.5)
+        self.assert_close(dense["w"], [2])
+        self.assert_close(sparse["t"][:2], [[0.5], [1]])
+        self.assert_same(recipes["clipped"](*arguments, limit=6)[0]["w"], [4])
+
+    def test_next_item_with_padding_and_a_target_among_the_negatives(self):
+        batch = {"history": [[3, 4, -1]], "target": [[4, 2, -1]], "negatives": [2, 7]}
+        batch = {name: np.array(ids) for name, ids in batch.items()}
+        items = self.normal((9, 3))
+        rows = {name: np.float32(oracle.embedding(items, ids, -1)) for name, ids in batch.items()}
+        arguments = jnp.tanh, rows, batch
+        actual = self.run_recipe("sequences", "next_item_loss", *arguments, static=0)
+        scores = np.tanh(np.float64(items[[3, 4]])) @ items.T
+        first, second = log_softmax(scores[0, [4, 2, 7]]), log_softmax(scores[1, [2, 7]])
+        self.assert_close(actual, -(first[0] + second[0]) / 2)
+
+    def test_ngram_ids(self):
+        tokens = np.array([[5, 6, 7, 5, 6, 8, 5, -1], [-1, 6, 5, 5, 6, 7, 7, 7]])
+        ids = np.asarray(self.run_recipe("sequences", "ngram_ids", tokens, 2, 1000, static=(1, 2)))
+        is_whole = np.array([[0, 1, 1, 1, 1, 1, 1, 0], [0, 0, 1, 1, 1, 1, 1, 1]], bool)
+        self.assert_same(ids[~is_whole], np.full((4, 4), -1))
+        self.assert_same(ids[is_whole] // 250, np.tile(np.arange(4), (12, 1)))
+        pairs = np.stack([np.roll(tokens, 1, 1), tokens], -1)[is_whole]
+        self.assert_same(*((x[:, None] == x[None]).all(-1) for x in (ids[is_whole], pairs)))
 
     def test_unseen_items_with_ties_and_too_few_left(self):
         items, seen = np.float32([[3], [1], [3], [2]]), np.array([[-1, -1, -1], [0, 3, 0]])

@@ -60,6 +60,19 @@ class TrainingTest(support.TestCase):
         self.assertAlmostEqual(float(slopes[0]) / float(slopes[1]), 1, delta=0.01)
         self.assertLess(*map(float, re.findall(r"error ([\d.]+)%", output)))
 
+    def test_demo_learns_from_a_table_of_bigrams(self):
+        """Each word follows from the two before it, which attention is slow to learn."""
+        words, following = [0, 1], self.integers((12, 12), 12)
+        while len(words) < 20000:
+            at_random = self.rng.random() < 0.1
+            words.append(self.rng.integers(12) if at_random else following[*words[-2:]])
+        path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory())) / "text.txt"
+        path.write_text(" ".join(map(str, words)))
+        arguments = str(path), "--steps", "20", "--bigrams", "4096"
+        output = self.assert_succeeds(sys.executable, "-m", "examples.demo", *arguments)
+        without, with_bigrams = map(float, re.findall(r"held-out loss ([\d.]+)", output))
+        self.assertLess(with_bigrams, without - 0.2)
+
     def test_bf16_follows_the_f32_curve_of_plain_jax(self):
         ids, classes = text.encode(text.read(None), most=1000)
         params = transformer.init(classes, 16, 32, layers=1)
@@ -227,7 +240,7 @@ class RealModelsTest(support.TestCase):
     def test_quantize(self):
         sizes = "--model=distilbert/distilgpt2", "--windows=2", "--length=64"
         output = self.assert_succeeds(sys.executable, "-m", "examples.quantize", *sizes)
-        found = dict(re.findall(r"^(.*?) +[\d.]+ MiB, perplexity (.*)", output, re.MULTILINE))
+        found = dict(re.findall(r"^(.*?) +[\d.]+ MiB, perplexity (.*),", output, re.MULTILINE))
         self.assertAlmostEqual(float(found["bf16"]) / float(found["f32"]), 1, delta=0.02)
         self.assertLess(float(found["int8"]), float(found["int4 in blocks of 32"]))
 
