@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from bench import markdown, raw, records
 from bench.published import (
@@ -10,8 +10,10 @@ from bench.published import (
     EXACT,
     FEWER_SAMPLES,
     IN_SUMMARY,
+    MANY_TABLES,
     QUANTIZED,
     SAMPLED,
+    TABLE_SETS,
     Machine,
     Published,
 )
@@ -133,10 +135,10 @@ def _sampled(machine: Machine) -> str:
     return markdown.table(header, lines, text_columns=2)
 
 
-def _with_second_ratio(beside_each: dict[str, str], machine: Machine) -> str:
+def _with_second_ratio(beside_each: Iterable[tuple[str, str]], machine: Machine) -> str:
     marks = _marks(machine)
     lines = []
-    for start, other in beside_each.items():
+    for start, other in beside_each:
         for name in (name for name in machine.rows if name.startswith(start)):
             row = machine.rows[name]
             peer, ratio = records.fastest_peer(row)
@@ -146,6 +148,18 @@ def _with_second_ratio(beside_each: dict[str, str], machine: Machine) -> str:
             lines.append([name + marks[name], peer, beside[0], time, f"{ratio:.2f}", beside[1]])
     header = "Workload", "Fastest peer", "Beside", "jaxlp, ms", "Ratio", "Ratio to that"
     return markdown.table(header, lines, text_columns=3)
+
+
+def _compiling(machine: Machine) -> str:
+    marks = _marks(machine)
+    lines = []
+    for name in (name for name in machine.rows if name.startswith(MANY_TABLES)):
+        peer, ratio = records.fastest_peer(machine.rows[name])
+        ours = machine.rows[name]["contenders"]["jaxlp"]
+        time, compiling = markdown.milliseconds(ours["seconds"]), f"{ours['compile_seconds']:.1f}"
+        lines.append([name + marks[name], peer, time, f"{ratio:.2f}", compiling])
+    header = "Workload", "Fastest peer", "jaxlp, ms", "Ratio", "jaxlp compiles in, s"
+    return markdown.table(header, lines, text_columns=2)
 
 
 def _sweep(machine: Machine) -> str:
@@ -200,13 +214,15 @@ _OF_ALL: dict[str, Callable[[Published], str]] = {
 }
 _OF_ONE: dict[str, Callable[[Machine], str]] = {
     "batches": _batches,
-    "generating": functools.partial(_with_second_ratio, BESIDE),
+    "compiling": _compiling,
+    "generating": functools.partial(_with_second_ratio, BESIDE.items()),
     "headlines": _headlines,
     "losses": _losses,
     "memory": _memory,
-    "quantized": functools.partial(_with_second_ratio, QUANTIZED),
+    "quantized": functools.partial(_with_second_ratio, QUANTIZED.items()),
     "sampled": _sampled,
     "sweep": _sweep,
+    "tables": functools.partial(_with_second_ratio, TABLE_SETS),
 }
 
 

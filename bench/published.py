@@ -73,6 +73,10 @@ BY_LOG_PROBS = "jaxlp by log_probs"
 BESIDE = {"draw,": BY_SORT, "draw from": PRODUCT_ALONE, "masked": UNMASKED, "take": BY_LOG_PROBS}
 IN_BF16 = "jaxlp in bf16"
 QUANTIZED = {"quantized": IN_BF16}
+UNCLIPPED = "jaxlp without the clip"
+GIVEN_NORM = "jaxlp given the norm"
+TABLE_SETS = ("unpooled", ""), ("clipped", GIVEN_NORM), ("clipped", UNCLIPPED)
+MANY_TABLES = "1000 tables"  # The start of the names of the rows that are about compiling.
 _IN_SWEEP = re.compile(r"linear gradients, (\d+) x 768 x 50257")
 
 
