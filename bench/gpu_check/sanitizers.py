@@ -61,7 +61,12 @@ def on_every_kernel(rehearsal: bool) -> Step:
 
 
 def experiment() -> Step:
-    """Why a test of the linear loss failed under the sanitizer. XLA's autotuner is the suspect."""
+    """Why a test of the linear loss hangs or faults under the sanitizer on an H100.
+
+    It is the only sanitized test with matrix products, so XLA's autotuner is the suspect. The first
+    job repeats the failure. The second runs no kernel of jaxlp, so a failure there clears them. The
+    last checks every kernel without the autotuner, and is the only one that has to pass.
+    """
 
     def command(file: str, *flags: str) -> list[str]:
         tests = *pytest(workers=4), "-k", _TEST_THAT_HUNG, file
