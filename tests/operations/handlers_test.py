@@ -74,8 +74,8 @@ def generating(table, ids):
 
 
 def top_in_tiles(table):
-    """Only a CPU has a kernel to merge them."""
-    return jaxlp.top_k(jaxlp.Logits(table[:2], jnp.tile(table, (3000, 1))), 1)
+    """Only a CPU has a kernel to merge them. With XLA's products, fewer logits are one tile."""
+    return jaxlp.top_k(jaxlp.Logits(table, jnp.tile(table, (150_000, 1))), 1)
 
 
 def every_kernel(table, ids):
