@@ -44,13 +44,8 @@ JAXLP_INLINE Real Log1p(Real x) {
 // row. It is an ordinary load, so the kernel may also write the array.
 JAXLP_INLINE float ElementAt(DType dtype, const void* data, int64_t index) {
   if (dtype == DType::kF32) return static_cast<const float*>(data)[index];
-  const uint32_t bits = static_cast<const uint16_t*>(data)[index];
-  if (dtype == DType::kBF16) return BitCast<float>(bits << 16);
-  const uint32_t magnitude = bits & 0x7fff;
-  const uint32_t bias = magnitude >= 0x7c00 ? 224 : 112;
-  const float value =
-      magnitude < 0x400 ? magnitude * 0x1p-24f : BitCast<float>((magnitude << 13) + (bias << 23));
-  return bits & 0x8000 ? -value : value;
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return dtype == DType::kBF16 ? Widened(BF16{bits}) : Widened(F16{bits});
 }
 
 }  // namespace jaxlp

@@ -68,14 +68,6 @@ JAXLP_INLINE float CodeAt(const uint8_t* codes, uint64_t index) {
   return ValueOfCode<Code>(byte << (32 - Code::kBits * (1 + index % kPerByte)));
 }
 
-JAXLP_INLINE float ValueOf(F16 half) {
-  const uint32_t magnitude = half.bits & 0x7fff;
-  const uint32_t rebias = magnitude >= 0x7c00 ? 224 << 23 : 112 << 23;
-  const float value =
-      magnitude < 0x400 ? magnitude * 0x1p-24f : BitCast<float>((magnitude << 13) + rebias);
-  return half.bits & 0x8000 ? -value : value;
-}
-
 // An array of any of those types.
 struct Numbers {
   Storage storage;
@@ -91,8 +83,8 @@ struct Numbers {
 
   JAXLP_INLINE float At(int64_t index) const {
     if (storage == Storage::kF32) return As<float>()[index];
-    if (storage == Storage::kBF16) return BitCast<float>(uint32_t{As<BF16>()[index].bits} << 16);
-    if (storage == Storage::kF16) return ValueOf(As<F16>()[index]);
+    if (storage == Storage::kBF16) return Widened(As<BF16>()[index]);
+    if (storage == Storage::kF16) return Widened(As<F16>()[index]);
     if (storage == Storage::kInt8) return CodeAt<Int8>(data, index);
     return storage == Storage::kInt4 ? CodeAt<Int4>(data, index) : CodeAt<Float8>(data, index);
   }

@@ -1,6 +1,7 @@
 // Threads that share a span of memory: walking it in aligned packs, and merging what they found.
 #pragma once
 
+#include "cc/base/in_words.h"
 #include "cc/cuda/launch.h"
 #include "cc/cuda/pack.h"
 
@@ -63,21 +64,15 @@ __device__ __forceinline__ void Walk(Team team, uint32_t phase, uint32_t begin, 
   }
 }
 
-// A value as shuffles and shared memory take it: plain words, without a constructor.
-template <typename T>
-struct WordsOf {
-  uint32_t at[sizeof(T) / 4];
-};
-
 // Merges `value` over each group of `lanes` neighbours in a warp. All of them get the result.
 template <typename T>
 __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
 #pragma unroll 1
   for (int distance = 1; distance < lanes; distance *= 2) {
-    auto words = BitCast<WordsOf<T>>(value);
+    auto other = BitCast<InWords<T>>(value);
 #pragma unroll
-    for (uint32_t& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, distance);
-    value.Merge(BitCast<T>(words));
+    for (uint32_t& word : other.words) word = __shfl_xor_sync(kWholeWarp, word, distance);
+    value.Merge(other.Get());
   }
 }
 
@@ -85,14 +80,14 @@ __device__ __forceinline__ void MergeInWarp(T& value, int lanes) {
 // calls it, with a barrier between two calls.
 template <typename T>
 __device__ __forceinline__ void MergeInBlock(T& value, int lanes) {
-  __shared__ WordsOf<T> of_warp[kMaxThreads / kWarp];
+  __shared__ InWords<T> of_warp[kMaxThreads / kWarp];
   MergeInWarp(value, Min(lanes, kWarp));
   if (lanes <= kWarp) return;
   const int warp = threadIdx.x / kWarp, warps = lanes / kWarp;
-  if (threadIdx.x % kWarp == 0) of_warp[warp] = BitCast<WordsOf<T>>(value);
+  if (threadIdx.x % kWarp == 0) of_warp[warp].Set(value);
   __syncthreads();
   if ((warp & (warps - 1)) != 0) return;
-  value = BitCast<T>(of_warp[warp + (threadIdx.x & (warps - 1))]);
+  value = of_warp[warp + (threadIdx.x & (warps - 1))].Get();
   MergeInWarp(value, warps);
 }
 

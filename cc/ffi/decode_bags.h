@@ -54,7 +54,7 @@ inline void DecodeFeatures(Operands& call, const xla::Dictionary& attributes, in
     feature.first_bag = bags;
     feature.first_entry = entries;
     bags += feature.bags.Count();
-    entries += feature.bags.lists * feature.EntriesPerList();
+    entries += feature.Entries();
     Require(entries <= kMaxInt32, "ids and ragged bags", "be at most 2^31 - 1 together");
     args.features.push_back(feature);
   }

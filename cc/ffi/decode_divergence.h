@@ -12,10 +12,7 @@ inline loss::Pair DecodeSides(Operands& call, const xla::Dictionary& attributes)
   loss::Rows rows = DecodeLogits(call.Input("logits"));
   const loss::Rows other = DecodeLogits(call.Input("other"));
   Require(other.count == rows.count, "other", "have as many rows as the logits");
-  rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
-  rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
-  rows = DecodeShaping(rows, attributes, Min(rows.width, other.width));
-  rows = DecodeScaleAndSkip(rows, call, attributes);
+  rows = DecodeUnweighted(rows, call, attributes, Min(rows.width, other.width));
 
   loss::Rows teacher = rows;
   teacher.dtype = other.dtype;

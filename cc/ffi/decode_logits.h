@@ -56,6 +56,14 @@ inline loss::Rows DecodeScaleAndSkip(loss::Rows rows, Operands& call,
   return rows;
 }
 
+// For a kernel that takes no smoothing and no class weights. `rows` has its count and width.
+inline loss::Rows DecodeUnweighted(loss::Rows rows, Operands& call,
+                                   const xla::Dictionary& attributes, int32_t width) {
+  rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
+  rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
+  return DecodeScaleAndSkip(DecodeShaping(rows, attributes, width), call, attributes);
+}
+
 // An operand with the shape of the logits, or null if it is empty.
 inline const void* DecodeOptionalMatrix(const Operand& operand, DType dtype,
                                         const loss::Rows& rows) {

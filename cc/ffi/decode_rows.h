@@ -1,5 +1,5 @@
 // From a custom call to an embedding kernel's arguments, in the order of
-// jaxlp/_rows/sums/kernels.py.
+// jaxlp/_rows/sums/kernels.py and jaxlp/_rows/bags/kernels.py.
 #pragma once
 
 #include "cc/ffi/decode_quantized.h"

@@ -9,10 +9,7 @@ namespace jaxlp::ffi {
 inline loss::Weighing DecodeWeighing(Operands& call, const xla::Dictionary& attributes) {
   loss::Weighing weighing = {DecodeLogits(call.Input("logits"))};
   loss::Rows& rows = weighing.rows;
-  rows.labels = call.Input("labels").Vector<int32_t>(rows.count);
-  rows.class_limit = call.Input("class_limit").Optional<int32_t>(1);
-  rows = DecodeShaping(rows, attributes, rows.width);
-  rows = DecodeScaleAndSkip(rows, call, attributes);
+  rows = DecodeUnweighted(rows, call, attributes, rows.width);
   weighing.max = call.Input("max").Vector<float>(rows.count);
   weighing.rest = call.Input("rest").Vector<float>(rows.count);
   weighing.pivots = call.Input("pivots").Vector<int32_t>(rows.count);

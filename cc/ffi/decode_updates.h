@@ -1,4 +1,5 @@
-// From a custom call to the arguments of a kernel that writes to a table's rows.
+// From a custom call to the arguments of a kernel that writes a table's rows, or measures
+// their gradients.
 #pragma once
 
 #include "cc/ffi/decode_bags.h"

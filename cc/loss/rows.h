@@ -1,4 +1,4 @@
-// The rows of logits that every kernel of the loss reads.
+// The rows of logits that the softmax, divergences, top-k and sampling read.
 #pragma once
 
 #include "cc/base/dtype.h"

@@ -23,10 +23,10 @@ JAXLP_INLINE float SumAlongRow(int64_t width, Add add) {
   return SumOfLanes(total);
 }
 
-template <typename Left, typename Right>
-JAXLP_INLINE float Dot(const Left* left, const Right* right, int64_t width) {
+JAXLP_INLINE float SquaresOf(const float* row, int64_t width) {
   return SumAlongRow(width, [&](int64_t i, auto count, Vec sum) {
-    return Arithmetic::Fma(Load(left + i, count), Load(right + i, count), sum);
+    const Vec x = Load(row + i, count);
+    return Arithmetic::Fma(x, x, sum);
   });
 }
 

@@ -1,4 +1,4 @@
-// Reads the stored elements of a product's factor as floats. No other code knows their formats.
+// Reads a product's factor as floats, unless it is quantized.
 #pragma once
 
 #include "cc/cpu/convert.h"

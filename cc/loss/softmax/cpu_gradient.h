@@ -92,8 +92,8 @@ JAXLP_INLINE void WriteSpan(const Rows& rows, Span span, int32_t pivot, DType dt
 JAXLP_INLINE float GradientOfClass(const Rows& rows, SumSet pulled, const Cotangents& cotangents,
                                    const loss::Column<float>& column, bool is_pivot) {
   if (rows.IsShaped())
-    return cotangents.OfSpecialLogit(pulled, loss::Shaper<Scalar>(rows), column, is_pivot);
-  return cotangents.OfSpecialLogit(pulled, loss::Unshaped<Scalar>(rows), column, is_pivot);
+    return cotangents.OfAnyLogit(pulled, loss::Shaper<Scalar>(rows), column, is_pivot);
+  return cotangents.OfAnyLogit(pulled, loss::Unshaped<Scalar>(rows), column, is_pivot);
 }
 
 // The exponentials of one row, from the pass for its sums to the pass for its gradient.

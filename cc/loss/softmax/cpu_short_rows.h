@@ -106,7 +106,7 @@ void PullShortRows(const RowGroup& group, const loss::Softmax& softmax, Ints piv
   Vec at_pivot;
   PullLoop loop;
   loss::WithShaper<M>(rows, [&](auto shape) {
-    at_pivot = cotangents.OfSpecialLogit(pulled, shape, pivot, /*is_pivot=*/true);
+    at_pivot = cotangents.OfAnyLogit(pulled, shape, pivot, /*is_pivot=*/true);
     loop = PullLoop::For<float, float, decltype(shape)>(pulled);
   });
   if (loop.reads_targets)

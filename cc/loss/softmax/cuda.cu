@@ -50,13 +50,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (!args.gradient.data) return;
 
   const Seat seat = Seat::Unshared(plan);
-  __shared__ WordsOf<FusedCotangents> of_team[kMaxThreads / kWarp];
+  __shared__ InWords<FusedCotangents> of_team[kMaxThreads / kWarp];
   const bool spans_warps = seat.team.size > kWarp;
   const uint32_t team = threadIdx.x >> plan.lanes_log2;
-  if (spans_warps && seat.team.rank == 0)
-    of_team[team] = BitCast<WordsOf<FusedCotangents>>(cotangents);
+  if (spans_warps && seat.team.rank == 0) of_team[team].Set(cotangents);
   __syncthreads();  // Until here, the label and the picks may still be read.
-  if (spans_warps) cotangents = BitCast<FusedCotangents>(of_team[team]);
+  if (spans_warps) cotangents = of_team[team].Get();
   WriteZeros<T>(rows, seat, args.gradient);
   if (!seat.IsKept(rows)) return;
   WriteClasses<T>(cotangents, rows, shaper, seat, HeldRounds<T>(plan.held_rounds), args.gradient);

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   constexpr SumSet kPulled = kPlainSums | Only(kGap) | kTargetSums;
   const Cotangents<M> cotangents = CotangentsOfRow(args, seat.row);
   const auto of = [&](auto shape, float x, float weight, float target, bool is_pivot) {
-    return cotangents.OfSpecialLogit(kPulled, shape, {x, weight, target}, is_pivot);
+    return cotangents.OfAnyLogit(kPulled, shape, {x, weight, target}, is_pivot);
   };
   MapClasses(softmax.rows, LikeTargets(softmax, softmax.targets, seat.row),
              args.primal.argmax[seat.row], args.gradient, shaper, seat, of, AmendNothing());
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kPicks ? 2 : 3)
   const auto cotangents = ReadCotangents<kAllSums>(args, args.cotangents, seat.row);
   const auto of = [&](auto shape, float x, float weight, float target, bool is_pivot) {
     return kOfTargets ? cotangents.OfTarget(kAllSums, shape, {x, weight, target}, is_pivot)
-                      : cotangents.OfSpecialLogit(kAllSums, shape, {x, weight, target}, is_pivot);
+                      : cotangents.OfAnyLogit(kAllSums, shape, {x, weight, target}, is_pivot);
   };
   const auto amend = [&](auto columns, ColumnValues& values) {
     if constexpr (kPicks) PullPicks(args, seat.row, columns, values);

@@ -168,7 +168,7 @@ __device__ __forceinline__ Floats<N> Pull(const Cotangents<M, kPulled>& cotangen
   for (int i = 0; i < N; ++i) {
     const float weight = weights ? __ldg(weights + places.first + i) : 1;
     const bool is_pivot = i == row.label - places.first;
-    x[i] = cotangents.OfSpecialLogit(kPulled, shaper, {x[i], weight}, is_pivot);
+    x[i] = cotangents.OfAnyLogit(kPulled, shaper, {x[i], weight}, is_pivot);
   }
   return x;
 }

@@ -179,8 +179,8 @@ JAXLP_INLINE void PullPicked(const GradientArgs& args, int32_t row, int32_t pick
   }
   const auto cotangents = Cotangents<M>::Read(args.cotangents, rows, args.max, row);
   store(column,
-        cotangents.OfSpecialLogit(args.Pulled(), Shaper<M>(rows), ColumnAt(softmax, row, column),
-                                  column == rows.labels[row], picked));
+        cotangents.OfAnyLogit(args.Pulled(), Shaper<M>(rows), ColumnAt(softmax, row, column),
+                              column == rows.labels[row], picked));
 }
 
 // The cotangents of a kept row from its `total`, with the label as the pivot.

@@ -129,10 +129,10 @@ struct Cotangents {
     return Shape::kIsIdentity && vanishes_if_masked ? pull : pull * logit.slope;
   }
 
-  // The same for the pivot or a picked class. Back ends write these again after their loop.
+  // The same for any class, also the pivot or a picked one.
   template <typename Shape>
-  JAXLP_INLINE Real OfSpecialLogit(SumSet set, Shape shape, const Column<Real>& column,
-                                   bool is_pivot, Real picked = Real{}) const {
+  JAXLP_INLINE Real OfAnyLogit(SumSet set, Shape shape, const Column<Real>& column, bool is_pivot,
+                               Real picked = Real{}) const {
     const Logit<Real> logit = shape(column.x);
     return Pull(set, ElementOf(logit.u, column), is_pivot, picked) * logit.slope;
   }

@@ -52,6 +52,7 @@ struct Feature {
   JAXLP_INLINE int64_t EntriesPerList() const {
     return bags.per_list == 0 ? 0 : int64_t{bags.length} + (HasHeaders() ? bags.per_list : 0);
   }
+  JAXLP_INLINE int64_t Entries() const { return bags.lists * EntriesPerList(); }
 };
 
 // A matrix may store its rows dealt out like cards into 2^bits piles, which lie end to end.

@@ -81,7 +81,7 @@ void StoreBatches(Pool& pool, const PoolArgs& args, Fill fill) {
   ParallelFor(pool, args.entry_count, entry_bytes, [&](int64_t begin, int64_t end, int worker) {
     batches.With(worker, [&](float* values) {
       for (const Feature& feature : args.features) {
-        const int64_t after = feature.first_entry + feature.bags.lists * feature.EntriesPerList();
+        const int64_t after = feature.first_entry + feature.Entries();
         if (end <= feature.first_entry || after <= begin) continue;
         BagFinder(args, feature).InBatches(begin, end, batches.Rows(), [&](const BagBatch& batch) {
           fill(feature, batch, values);

@@ -124,7 +124,7 @@ Listing ListEntries(Queue& queue, const PoolArgs& args, bool by_slot) {
   const Listing listing = {args.table, args.entries, args.starts, args.scales, by_slot};
   const auto blocks_for = [](const Feature& feature, BagPlan plan) {
     if (feature.bags.offsets) return plan.Blocks(feature.bags.lists);
-    return CeilDiv(feature.bags.lists * feature.EntriesPerList(), kThreads);
+    return CeilDiv(feature.Entries(), kThreads);
   };
   InLaunches(args.features, blocks_for, [&](const LaunchFeatures& some, int64_t blocks) {
     queue.Launch(ListBags, blocks, kThreads, some, listing);

@@ -77,7 +77,7 @@ class SortedRound {
       const uint32_t i = word / kWords;
       const int digit = rows::DigitOf({RowAt(i)}, pass);
       Words* const entry = reinterpret_cast<Words*>(to + (shifts_[digit] + i));
-      entry->at[word % kWords] = entries_[i].at[word % kWords];
+      entry->words[word % kWords] = entries_[i].words[word % kWords];
     }
   }
 
@@ -85,7 +85,7 @@ class SortedRound {
   __device__ int32_t RowAt(uint32_t i) const { return BitCast<rows::Entry>(entries_[i]).row; }
 
  private:
-  using Words = WordsOf<rows::Entry>;
+  using Words = InWords<rows::Entry>;
 
   Words entries_[rows::kSortRound];
   // For each digit, first a warp's count, and then that of the warps before it.

@@ -1,4 +1,4 @@
-// What the kernels that write to some of a table's rows compute, on every back end.
+// What the kernels that write some of a table's rows, or measure their gradients, compute.
 #pragma once
 
 #include <vector>

@@ -45,7 +45,7 @@ std::vector<TableWork> FindTables(const std::vector<Feature>& features) {
     if (i == 0 || !feature.SharesRowsWith(features[i - 1]))
       tables.push_back({i, i, feature.first_row, feature.rows, feature.first_entry});
     tables.back().end = i + 1;
-    tables.back().count += feature.bags.lists * feature.EntriesPerList();
+    tables.back().count += feature.Entries();
   }
   return tables;
 }
@@ -104,7 +104,7 @@ void ListFeature(Pool& pool, const RowGradients& args, const TableWork& work, si
     args.pages.Enter(args.gradients[index], feature.first_bag, page);
   const BagFinder finder(args.pool, feature);
   finder.FindStarts();
-  const int64_t count = feature.bags.lists * feature.EntriesPerList();
+  const int64_t count = feature.Entries();
   // These have more entries than their bags hold slots.
   if (feature.HasHeaders()) std::fill_n(work.EntriesOf(feature), count, work.Nothing());
   ParallelFor(pool, count, sizeof(Entry), [&](int64_t begin, int64_t end) {
@@ -122,7 +122,7 @@ class SquaresSink final : public Sink {
     int64_t entry = RunFinder::FirstEntry(runs_, rows[0]);
     for (int k = 0; k < count; ++k, sums += runs_.width) {
       while (runs_.entries[entry].row != rows[k]) ++entry;
-      squares_[entry] = Dot(sums, sums, runs_.width);
+      squares_[entry] = SquaresOf(sums, runs_.width);
     }
   }
 

@@ -86,7 +86,7 @@ class OptimizerSink final : public Sink {
     const int64_t width = trained_.width;
     float squares[Batches::kMostRows] = {};
     for (int k = 0; k < count; ++k) {
-      squares[k] = Dot(sums + k * width, sums + k * width, width);
+      squares[k] = SquaresOf(sums + k * width, width);
       moments[k] = optimizer.second.data[rows[k]];
     }
     for (int k = 0; k < count; k += kLanes) {

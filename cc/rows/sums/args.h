@@ -7,7 +7,7 @@ namespace jaxlp::rows {
 
 // Scratch for the sums of runs that cross slices.
 struct Partials {
-  float* data;  // [max_slices, 2, width]
+  float* data;  // [max_slices, 2, width] on CUDA, and [max_slices, width] on the CPU
   int32_t max_slices;
 };
 
