@@ -11,6 +11,7 @@ import jaxlp
 from tests import support
 
 PACKAGE = support.ROOT / "jaxlp"
+INTERNALS = PACKAGE / "_core" / "jax_internals"
 MAY_IMPORT = {"_core": {"_core"}, "_loss": {"_core", "_loss", "_rows"}, "_rows": {"_core", "_rows"}}
 MAY_IMPORT["_check"] = {*MAY_IMPORT, "_check", "testing"}  # `python -m jaxlp` calls every family.
 
@@ -56,17 +57,18 @@ class LayoutTest(absltest.TestCase):
                 for alias in node.names if family else ():
                     self.assertRegex(alias.name, "^([A-Z]|check_|arguments$)", path)
 
-    def test_one_file_uses_the_internals_of_jax(self):
+    def test_one_folder_uses_the_internals_of_jax(self):
         internals = re.compile(r"jax\.(_src|core|extend|interpreters|config\.values)\b|\.aval\b")
         users = {name for name, path in MODULES.items() if internals.search(path.read_text())}
-        self.assertEqual(users, {"jaxlp._core.jax_internals"})
+        self.assertEqual({MODULES[name].parent for name in users}, {INTERNALS})
 
     def test_each_use_of_the_internals_has_a_test(self):
-        tree = ast.parse(MODULES["jaxlp._core.jax_internals"].read_text())
-        definitions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
-        public = {node.name for node in definitions if not node.name.startswith("_")}
+        nodes = (n for path in INTERNALS.glob("*.py") for n in ast.parse(path.read_text()).body)
+        functions = (node.name for node in nodes if isinstance(node, ast.FunctionDef))
+        public = {name for name in functions if not name.startswith("_")}
         tests = (support.ROOT / "tests/operations/jax_internals_test.py").read_text()
-        self.assertContainsSubset(public, re.findall(r"jax_internals\.(\w+)", tests))
+        self.assertNotEmpty(public)
+        self.assertContainsSubset(public, re.findall(r"(?:primitives|tracing)\.(\w+)", tests))
 
     def test_parts_of_the_loss_import_only_those_below(self):
         order = ["softmax", "pair", "draw", "head"]

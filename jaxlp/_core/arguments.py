@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlp._core.jax_internals import is_traced
+from jaxlp._core.jax_internals.tracing import is_traced
 from jaxlp._core.sharding.specs import mesh_axes, plainly_typed
 from jaxlp._core.sharding.split import Split
 from jaxlp._core.types import BF16, F16, F32, F64, Shape, Size, is_symbolic

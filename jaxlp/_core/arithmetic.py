@@ -32,6 +32,11 @@ def columns(array: Array) -> Array:
     return jnp.zeros_like(array, jnp.int32) + positions(array.shape, -1)
 
 
+def with_rank(array: Array, ndim: int) -> Array:
+    """With axes of size 1 after its own, so that it broadcasts along the others."""
+    return jnp.expand_dims(array, range(array.ndim, ndim))
+
+
 def in_each_row(array: Array, places: Array) -> Array:
     """`take_along_axis` on the last axis. That one fails under `checkify`, and on some meshes."""
     rows = (positions(places.shape, axis) for axis in range(places.ndim - 1))
@@ -118,7 +123,7 @@ def shallow(depth: Array, scale: Array | None) -> Array:
     """
     limit = jnp.asarray(UNDERFLOW, depth.dtype)
     if scale is not None:
-        scale = jnp.expand_dims(scale, range(scale.ndim, depth.ndim))
+        scale = with_rank(scale, depth.ndim)
         limit = jnp.minimum(limit / scale, jnp.finfo(depth.dtype).max)
     return at_most(depth, limit)
 
@@ -137,7 +142,7 @@ def scaled(scale: Array | None, x: Array) -> Array:
     """`scale * x` for a positive scale, whose derivative takes nothing from an infinite `x`."""
     if scale is None:
         return x
-    return _scaled(jnp.expand_dims(scale, range(scale.ndim, x.ndim)), x)
+    return _scaled(with_rank(scale, x.ndim), x)
 
 
 @jax.custom_jvp

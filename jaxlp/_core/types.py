@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxlp._core.jax_internals import ShapedArray
+from jaxlp._core.jax_internals.tracing import ShapedArray
 
 Arrays = dict[str, Array]
 Types = Mapping[str, ShapedArray]
@@ -27,6 +27,10 @@ def sum_dtype(*dtypes: DTypeLike) -> np.dtype:
 
 def is_float(dtype: DTypeLike) -> bool:
     return jax.dtypes.issubdtype(dtype, np.floating)
+
+
+def is_key(dtype: DTypeLike) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def is_symbolic(*sizes: Size) -> bool:

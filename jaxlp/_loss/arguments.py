@@ -11,10 +11,10 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
-from jaxlp._core.jax_internals import is_in_a_loop, may_get_a_known_cotangent
+from jaxlp._core.jax_internals.tracing import is_in_a_loop, may_get_a_known_cotangent
 from jaxlp._core.records import floats_of, overlaid
 from jaxlp._core.sharding.specs import out_sharding, resharded, spec_of
-from jaxlp._core.types import F64, Size, is_float, is_symbolic
+from jaxlp._core.types import F64, Size, is_float, is_key, is_symbolic
 from jaxlp._loss.dense import Dense
 from jaxlp._loss.head.head import AnyLogits, Head
 from jaxlp._loss.head.sampled import is_sampled
@@ -108,6 +108,7 @@ def check_loss(
 
 
 def check_head(hidden: Data, head: Data | Quantized, **options: Any) -> Logits:
+    """A `Logits` by itself would take a head of None to mean that `hidden` holds the logits."""
     return Logits(hidden, check_head_matrix(head), **options)
 
 
@@ -260,7 +261,7 @@ def check_map_logits(
 
 
 def _any_array(value: Any) -> Array:
-    if isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, Array) and is_key(value.dtype):
         return value
     array = arguments.numeric_array("each argument that is not a Logits", value)
     for part in jax.tree.leaves(value):

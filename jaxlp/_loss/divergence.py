@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.records import record, static
 from jaxlp._core.sharding.specs import mesh_of, open_axes, resharded, spec_of
 from jaxlp._core.types import F64
@@ -91,7 +91,8 @@ def _divergence(tokens: Tokens, beta: float) -> Array:
 
 def _split_alike(sides: tuple[AnyLogits, ...]) -> tuple[AnyLogits, ...]:
     """A mesh has to cut both sides at the same classes. A head gives way to an array."""
-    if not open_axes(mesh_of(jax.tree.map(jax.typeof, sides))):
+    mesh = mesh_of(jax.tree.map(jax.typeof, sides))
+    if not open_axes(mesh, mesh.manual_axes):
         return sides
     arrays = [side for side in sides if isinstance(side, Dense)]
     if sides[0].classes.length != sides[1].classes.length:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxlp._core.jax_internals import is_one
+from jaxlp._core.jax_internals.tracing import is_one
 from jaxlp._core.operation.base import Smaller, X
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.operation.composite import Composite

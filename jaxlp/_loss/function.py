@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, Self
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlp._core.arithmetic import with_rank
 from jaxlp._core.loop.body import TOKENS, VOCABULARY
 from jaxlp._core.operation.base import X
 from jaxlp._core.records import along, record
@@ -78,4 +79,4 @@ class Terms(Generic[X]):
 def where_kept(kept: Array, array: Array, otherwise: Array | int = 0) -> Array:
     kept = resharded(kept, spec_of(array)[: kept.ndim])
     otherwise = jnp.asarray(otherwise, array.dtype)
-    return jnp.where(jnp.expand_dims(kept, range(kept.ndim, array.ndim)), array, otherwise)
+    return jnp.where(with_rank(kept, array.ndim), array, otherwise)

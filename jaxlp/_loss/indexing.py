@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxlp._core.jax_internals import is_traced
+from jaxlp._core.jax_internals.tracing import is_traced
 from jaxlp._core.types import Shape, is_symbolic
 
 

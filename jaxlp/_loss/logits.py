@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.jax_internals import setting
+from jaxlp._core.jax_internals.tracing import setting
 from jaxlp._core.loop.loop import in_chunks
 from jaxlp._core.sharding.specs import out_sharding, resharded, spec_of, varying_axes
 from jaxlp._core.sharding.split import Split
@@ -175,7 +175,8 @@ class Logits:
           >>> print(logits.take(jnp.array([[2, 0, -1]])))
           [[  9.   1. -inf]]
         """
-        return take(*check_take(self, ids, vocab_axis_name))
+        side = checked(unsampled(self), vocab_axis_name)
+        return take(side, ids_of_tokens("ids", ids, side.tokens))
 
     def _arrays(self) -> AnyLogits:
         """Inside `shard_map`, `num_classes` and the masks may cover more than this device has."""
@@ -211,13 +212,6 @@ def only_floats(value: _Value) -> _Value:
     if not isinstance(value, Logits):
         return value
     return dataclasses.replace(unsampled(value), allowed=None, excluded=None)
-
-
-def check_take(
-    logits: Logits, ids: Data, vocab_axis_name: Hashable | None
-) -> tuple[AnyLogits, Array]:
-    side = checked(unsampled(logits), vocab_axis_name)
-    return side, ids_of_tokens("ids", ids, side.tokens)
 
 
 def checked(
@@ -317,7 +311,7 @@ def _bits_for_each_token(key: Array, hidden: Array) -> Array:
 
 
 def _real_classes(vocabulary: Split, num_classes: int | None) -> Split:
-    if not num_classes:
+    if num_classes is None:
         return vocabulary
     most = arguments.MAX_COUNT if is_symbolic(vocabulary.total) else vocabulary.total
     if not 0 < num_classes <= most:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxlp._core.arguments import Data, compiled, flag
 from jaxlp._core.loop.body import TOKENS
 from jaxlp._core.records import along, record, static
-from jaxlp._core.types import is_float
+from jaxlp._core.types import is_float, is_key
 from jaxlp._loss.arguments import check_map_logits
 from jaxlp._loss.dense import Dense
 from jaxlp._loss.function import PerToken, RowFunction, Sides, where_kept
@@ -90,8 +90,8 @@ def _mapped(
 
 
 def _as_numbers(array: Array) -> Array:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array
+    holds_keys = is_key(array.dtype)
+    return jax.random.key_data(array) if holds_keys else array
 
 
 @record

@@ -3,8 +3,9 @@
     arrays:  the function, once, on all the tokens
     heads:   the loop, whose body makes a chunk's logits and applies the function (head/body.py)
 
-Arrays go through the loop too if they have masks, so that only a chunk of them is copied.
-Either is wrapped in a `Total` (early.py) if the losses are summed and that can save a pass.
+Arrays go through the loop too if they have masks or go to a user's function, so that only a chunk
+of them is copied. Either is wrapped in a `Total` (early.py) if the losses are summed and that can
+save a pass.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ class Reduced(NamedTuple):
     counted: Array
 
 
-def over_tokens(function: RowFunction, tokens: Tokens, given: Given | None) -> Reduced:
+def over_tokens(function: RowFunction, tokens: Tokens, given: Given) -> Reduced:
     """Applies `function` to the logits of `tokens`, and weights and reduces its losses."""
     x = Inputs(tokens.kept, tuple(side.as_operand() for side in tokens.sides), given)
     terms: Terms[Inputs] = _AtOnce(function)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arguments import Data, compiled
+from jaxlp._core.arguments import MAX_COUNT, Data, compiled
 from jaxlp._core.arithmetic import columns
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.loop.body import TOKENS
 from jaxlp._core.records import along, is_empty, record, static
 from jaxlp._core.types import Size
@@ -99,9 +99,9 @@ def _filters(options: Options, query: Query) -> Filters:
         scale = 1 if query.scales.row_scale is None else query.scales.row_scale
         depth = -jnp.log(options.min_p) / scale
     if options.top_k is not None:
-        most = jnp.where(options.top_k > 0, options.top_k - 1, NO_LABEL)
+        most = jnp.where(options.top_k > 0, options.top_k - 1, MAX_COUNT)
     if options.max_kept is not None:
-        most = jnp.full_like(query.labels, NO_LABEL) if most is None else most
+        most = jnp.full_like(query.labels, MAX_COUNT) if most is None else most
         most = jnp.minimum(most, options.max_kept - 1)
     return Filters(depth, most, options.top_p)
 

@@ -13,7 +13,7 @@ from jaxlp._core import arguments
 from jaxlp._core.arguments import Data
 from jaxlp._core.records import record, static
 from jaxlp._core.sharding.specs import resharded, spec_of, varying_axes
-from jaxlp._core.types import F32, Shape, Size, is_symbolic
+from jaxlp._core.types import F32, Shape, Size, is_key, is_symbolic
 from jaxlp._loss.arguments import broadcasting, per_token, tokens_of
 from jaxlp._loss.head.head import AnyLogits
 from jaxlp._loss.logits import Logits, checked, unsampled
@@ -122,7 +122,7 @@ def check_sample(
 def _keys(key: Array, side: AnyLogits) -> Array:
     """As typed keys."""
     try:
-        is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        is_typed = is_key(key.dtype)
         keys = key if is_typed else jax.random.wrap_key_data(key)
     except (AttributeError, TypeError, ValueError) as error:
         raise TypeError(f"key must be a PRNG key, or an array of them; got {key!r}") from error

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.jax_internals import zero_tangent
+from jaxlp._core.jax_internals.tracing import zero_tangent
 from jaxlp._core.loop.loop import in_chunks
 from jaxlp._core.records import jvp_of, nonzero, record, static
 from jaxlp._core.sharding.specs import resharded, spec_of

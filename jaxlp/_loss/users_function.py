@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlp._core.jax_internals import Program, is_traced, max_dim
+from jaxlp._core.jax_internals.program import Program
+from jaxlp._core.jax_internals.tracing import is_traced, max_dim
 from jaxlp._core.sharding.specs import spec_of
 from jaxlp._core.types import BF16, F16, INT32, Size, is_float, is_symbolic
 from jaxlp._loss.function import PerToken

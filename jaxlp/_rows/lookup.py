@@ -17,7 +17,7 @@ from jaxlp._rows.quantized import Matrices, Quantized, check_matrix
 from jaxlp._rows.slots import SinkType
 from jaxlp._rows.sums.operations import SumRows, Terms, rows_or_zeros
 from jaxlp._rows.sums.updates import compact_ids
-from jaxlp._rows.types import Feature, Side, Source, is_id
+from jaxlp._rows.types import BAD_ID, Feature, Side, Source, is_id
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Lookup:
 
     def agreed(self, ids: Array) -> Array:
         """Makes bad ids of those that differ between the devices that split the vocabulary."""
-        return self.vocabulary.agreed(ids, -3 if self.padding_id == -2 else -2)
+        return self.vocabulary.agreed(ids, BAD_ID - 1 if self.padding_id == BAD_ID else BAD_ID)
 
     def inverse_counts(self, ids: Array, dtype: np.dtype) -> Array:
         """For each id, one over the number of times that it occurs."""
@@ -98,7 +98,11 @@ def check_bags(ids: Array, offsets: Data | None, weights: Data | None, mode: str
         return Feature(ids, offsets, None, mode)
     if mode == "max":
         raise ValueError("weights need mode 'sum', 'mean' or 'sqrtn'; got 'max'")
+    return Feature(ids, offsets, check_weights(weights, ids), mode)
+
+
+def check_weights(weights: Data, ids: Array) -> Array:
     weights = arguments.real_array("weights", weights)
     if weights.shape != ids.shape:
         raise ValueError(f"weights must have the ids' shape {ids.shape}; got {weights.shape}")
-    return Feature(ids, offsets, resharded(weights, spec_of(ids)), mode)
+    return resharded(weights, spec_of(ids))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.records import Constant
 from jaxlp._core.sharding.signature import Operand, blocks_along
 from jaxlp._core.sharding.specs import resharded, spec_of

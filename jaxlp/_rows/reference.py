@@ -10,7 +10,7 @@ from jax import Array
 from jaxlp import _rows
 from jaxlp._core.arguments import Data, Sharding, compiled, specifies
 from jaxlp._core.arithmetic import magnitude, mean_of, positions
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.sharding.specs import out_sharding, placed, resharded, rows_at, spec_of
 from jaxlp._core.types import INT32, Size, sum_dtype
 from jaxlp._rows.lookup import Lookup, check_bags, check_lookup

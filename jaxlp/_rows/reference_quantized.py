@@ -11,7 +11,7 @@ from jax import Array
 from jaxlp import _rows
 from jaxlp._core.arguments import compiled, specifies
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.sharding.specs import plainly_typed, resharded, spec_of
 from jaxlp._core.types import F32, Shape, is_float
 from jaxlp._rows.quantize import check_quantize

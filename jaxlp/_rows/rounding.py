@@ -24,7 +24,7 @@ def mix(x: Array) -> Array:
 
 
 def seeds_of_step(seeds: Array, step_count: Array, width: int) -> Array:
-    """Other seeds for each step, and for each group of a set, since their widths differ."""
+    """Other seeds for each step and each width."""
     salt = mix(mix(step_count.view(jnp.uint32)) + np.uint32(width))
     return mix(seeds.view(jnp.uint32) + salt).view(INT32)
 

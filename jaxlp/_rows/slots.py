@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core import arguments
-from jaxlp._core.jax_internals import gradient_spec
+from jaxlp._core.jax_internals.tracing import gradient_spec
 from jaxlp._core.operation.base import Operation, X, Y
 from jaxlp._core.operation.batch import Batch, Mapped, Name
 from jaxlp._core.sharding.signature import Axes, Operand, Shard, token_axes

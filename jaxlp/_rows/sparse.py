@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.sharding.specs import resharded, spec_of, varying_axes
 from jaxlp._core.types import Size, is_symbolic
 from jaxlp._rows.lookup import Lookup, check_lookup

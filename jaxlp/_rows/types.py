@@ -49,7 +49,7 @@ class BagSource(NamedTuple):
 
     Attributes:
       shrinks: for a single feature, the factors that limit the norm of each slot's row.
-      stripe_bits: the table's rows are dealt out into `2**stripe_bits` piles.
+      stripe_bits: the table's rows are dealt out into `2**stripe_bits` stripes.
     """
 
     table: Matrices

@@ -9,7 +9,7 @@ from jaxlp._core.sharding.split import Split
 from jaxlp._loss.draw import kernels
 from jaxlp._loss.draw.operands import Drawing, Filters
 from jaxlp._loss.shaping import Scales
-from jaxlp._loss.softmax.rows import Matrices, Query, Rows, Top
+from jaxlp._loss.softmax.rows import LikeLogits, Query, Rows, Top
 from tests import oracle, sample_oracle, support
 from tests.support import BF16, F16, F32
 
@@ -33,7 +33,7 @@ def operands(logits, temperature=1.0, depth=None, top_k=None, top_p=None, points
     query = Query(each(ALL, np.int32), Scales(each(1 / temperature)))
     coarse = each(points)
     return Drawing(
-        Rows(Matrices(logits), query, Split((), width, width)),
+        Rows(LikeLogits(logits), query, Split((), width, width)),
         Top(logits.astype(F32).max(-1), each(logits.astype(F32).argmax(-1), np.int32)),
         each(rests),
         Filters(each(depth), None if top_k is None else each(top_k, np.int32) - 1, each(top_p)),

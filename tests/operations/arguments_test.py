@@ -65,7 +65,7 @@ MISTAKES = {
     "dtype": [np.int32, "no such type"],
     "padding_idx": [1.0, True, [0]],
     "ignore_index": [1.0, "x"],
-    "num_classes": [-1, 5, 2.0],
+    "num_classes": [-1, 0, 5, 2.0],
     "chunk_size": [0, -1, 2.0],
     "gradient_samples": [7, -1, 8.0, 8],
     "max_norm": [*NOT_NUMBERS, 0, -1],

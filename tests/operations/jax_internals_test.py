@@ -11,7 +11,8 @@ from jax import P
 from jax.experimental import serialize_executable
 
 import jaxlp
-from jaxlp._core import jax_internals
+from jaxlp._core.jax_internals import primitives, tracing
+from jaxlp._core.jax_internals.program import Program
 from jaxlp._core.operation.composite import Composite
 from jaxlp._core.operation.modes import TwoModes
 from jaxlp._core.records import jvp_of
@@ -24,7 +25,7 @@ ONES = np.ones(4, F32)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Square(TwoModes, Composite):
-    """Notes the rules that JAX calls, by way of `jax_internals.define` and `jax_internals.bind`."""
+    """Notes the rules that JAX calls, by way of `primitives.define` and `primitives.bind`."""
 
     seen: list = dataclasses.field(default_factory=list)
 
@@ -75,46 +76,51 @@ def scanned(function):
 
 class TypesTest(support.TestCase):
     def test_is_traced(self):
-        self.assertTrue(observed(jax_internals.is_traced, jax.jit))
-        self.assertFalse(jax_internals.is_traced(jnp.ones(2)))
+        self.assertTrue(observed(tracing.is_traced, jax.jit))
+        self.assertFalse(tracing.is_traced(jnp.ones(2)))
+
+    def test_is_eager(self):
+        self.assertTrue(tracing.is_eager())
+        for wrap in (jax.jit, jax.grad):
+            self.assertFalse(observed(lambda _: tracing.is_eager(), wrap))
 
     def test_types_on_a_mesh(self):
         with jax.set_mesh(make_mesh("explicit")):
             type_ = jax.typeof(jax.device_put(ONES, P("x", reduced={"y"})))
-            self.assertEqual(jax_internals.gradient_spec(type_), P("x", unreduced={"y"}))
-            self.assertEqual(jax.typeof(jax_internals.zeros_of(type_)), type_)
-            self.assertEqual(jax_internals.output_types(lambda x: {"y": x}, type_), {"y": type_})
+            self.assertEqual(tracing.gradient_spec(type_), P("x", unreduced={"y"}))
+            self.assertEqual(jax.typeof(tracing.zeros_of(type_)), type_)
+            self.assertEqual(tracing.output_types(lambda x: {"y": x}, type_), {"y": type_})
 
     def test_zero_tangent(self):
         rounded = jax.custom_jvp(lambda x: (x, jnp.int32(x)))
 
         def rule(primals, tangents):
             x, whole = rounded(*primals)
-            return (x, whole), (2 * tangents[0], jax_internals.zero_tangent(whole))
+            return (x, whole), (2 * tangents[0], tracing.zero_tangent(whole))
 
         rounded.defjvp(rule, symbolic_zeros=True)
         self.assert_same(jax.grad(lambda x: rounded(x)[0])(1.5), 2)
 
     def test_settings(self):
         with jax.default_matmul_precision("bfloat16"):
-            self.assertEqual(jax_internals.setting("jax_default_matmul_precision"), "bfloat16")
-        self.assertIsNone(jax_internals.setting("no_such_flag"))
+            self.assertEqual(tracing.setting("jax_default_matmul_precision"), "bfloat16")
+        self.assertIsNone(tracing.setting("no_such_flag"))
 
     def test_lowered_text_has_the_constants(self):
         def text(value):
             nested = jax.jit(lambda x: x * np.linspace(0, value, 4000, dtype=F32))
-            return jax_internals.lowered_text(nested, jax.ShapeDtypeStruct((4000,), F32), "cpu")
+            return tracing.lowered_text(nested, jax.ShapeDtypeStruct((4000,), F32), "cpu")
 
         self.assertEqual(text(1), text(1))
         self.assertNotEqual(text(1), text(2))
 
     def test_mapped_first(self):
-        self.assertEqual(jax_internals.mapped_first(jnp.ones((2, 3)), 1, 3, None).shape, (3, 2))
-        self.assertEqual(jax_internals.mapped_first(jnp.ones(2), None, 5, None).shape, (5, 2))
+        self.assertEqual(tracing.mapped_first(jnp.ones((2, 3)), 1, 3, None).shape, (3, 2))
+        self.assertEqual(tracing.mapped_first(jnp.ones(2), None, 5, None).shape, (5, 2))
 
     def test_unchecked(self):
         def varying(x):
-            with jax_internals.unchecked():
+            with tracing.unchecked():
                 self.assertEmpty(jax.typeof(x + 1).manual_axis_type.varying)
             self.assertNotEmpty(jax.typeof(x + 1).manual_axis_type.varying)
             return x
@@ -132,7 +138,7 @@ class TracesTest(support.TestCase):
         (lambda f: jax.jit(jax.grad(jax.jit(f))), False),
     )
     def test_may_get_a_known_cotangent(self, wrap, expected):
-        self.assertEqual(observed(jax_internals.may_get_a_known_cotangent, wrap), expected)
+        self.assertEqual(observed(tracing.may_get_a_known_cotangent, wrap), expected)
 
     @parameterized.parameters(
         (scanned, True),
@@ -143,15 +149,13 @@ class TracesTest(support.TestCase):
         (jax.jit, False),
     )
     def test_is_in_a_loop(self, wrap, expected):
-        self.assertEqual(observed(lambda _: jax_internals.is_in_a_loop(), wrap), expected)
+        self.assertEqual(observed(lambda _: tracing.is_in_a_loop(), wrap), expected)
 
     @parameterized.product(factor=[None, 2.0], on_a_mesh=[False, True])
     def test_is_one(self, factor, on_a_mesh):
         answers = []
         noted = jax.custom_vjp(lambda x: x)
-        noted.defvjp(
-            lambda x: (x, None), lambda _, c: (answers.append(jax_internals.is_one(c)) or c,)
-        )
+        noted.defvjp(lambda x: (x, None), lambda _, c: (answers.append(tracing.is_one(c)) or c,))
         step = jax.jit(jax.grad(lambda x: factor * noted(x.sum()) if factor else noted(x.sum())))
         if on_a_mesh:
             self.enterContext(jax.set_mesh(make_mesh("explicit")))
@@ -185,13 +189,13 @@ class PrimitivesTest(support.TestCase):
         jax.jit(square).lower(jax.device_put(ONES, jax.NamedSharding(mesh, P("x"))))
         jax.jit(jax.shard_map(square, mesh=mesh, in_specs=P("x"), out_specs=P("x"))).lower(ONES)
         alone, exported, split, manual = square.seen
-        self.assertEqual(exported, jax_internals.Target(None, True, [], None, False))
+        self.assertEqual(exported, primitives.Target(None, True, [], None, False))
         self.assertEqual((alone.exported, alone.is_partitioned), (False, False))
         self.assertEqual((split.platform, split.is_partitioned), ("cpu", True))
         self.assertEqual(manual.manual_axes, {"x", "y"})
 
     def test_on_cuda_only(self):
-        apply = jax_internals.on_cuda_only("negated", lambda *arrays: [-x for x in arrays])
+        apply = primitives.on_cuda_only("negated", lambda *arrays: [-x for x in arrays])
         for platform in ("cpu", "cuda"):
             exported = jax.export.export(jax.jit(lambda x: apply(x)), platforms=[platform])(ONES)
             self.assertEqual("stablehlo.negate" in exported.mlir_module(), platform == "cuda")
@@ -218,7 +222,7 @@ class ProgramTest(support.TestCase):
 
     def test_equal_only_if_they_do_the_same(self):
         def program(function):
-            return jax_internals.Program.of(function, self.ROW)[0]
+            return Program.of(function, self.ROW)[0]
 
         def with_slope(slope):
             same = jax.custom_jvp(lambda x: x)
@@ -238,7 +242,7 @@ class ProgramTest(support.TestCase):
     def test_closure_is_seen_without_its_mesh(self):
         def run(prior):
             before = jax.typeof(prior)
-            program, closed_over, _ = jax_internals.Program.of(lambda z: z + prior, self.ROW)
+            program, closed_over, _ = Program.of(lambda z: z + prior, self.ROW)
             self.assertTrue(
                 all(t.sharding.mesh.empty for _, types in program.steps() for t in types)
             )
@@ -250,7 +254,7 @@ class ProgramTest(support.TestCase):
 
     def test_steps_include_nested_ones(self):
         outer = jax.jit(lambda z: jnp.outer(z, z).sum())
-        program, *_ = jax_internals.Program.of(outer, self.ROW)
+        program, *_ = Program.of(outer, self.ROW)
         self.assertIn((4, 4), [t.shape for _, types in program.steps() for t in types])
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jaxlp._core.arithmetic import ceil_div
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.loop.body import TOKENS, VOCABULARY
 from jaxlp._core.loop.passes import Pass
 from jaxlp._core.sharding.signature import Shard, Sizes

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import ceil_div
+from jaxlp._core.arithmetic import ceil_div, with_rank
 from jaxlp._core.loop.body import KEPT, TOKENS, VOCABULARY, Chunk
 from jaxlp._core.loop.chunk_size import choose_chunk_size, packing_pays, shorter_loops
 from jaxlp._core.loop.passes import DTypes, Pass
@@ -287,7 +287,7 @@ def in_this_turn(shard: Shard, array: Array, turn: Array | int) -> Array:
 
 
 def _rows(array: Array, members: Array) -> Array:
-    inside = jnp.expand_dims(members < array.shape[0], range(1, array.ndim))
+    inside = with_rank(members < array.shape[0], array.ndim)
     return jnp.where(inside, rows_at(array, members), jnp.zeros((), array.dtype))
 
 

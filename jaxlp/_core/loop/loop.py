@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlp._core.jax_internals import gradient_spec, zeros_of
+from jaxlp._core.jax_internals.tracing import gradient_spec, zeros_of
 from jaxlp._core.loop import chunks
 from jaxlp._core.loop.body import KEPT, TOKENS, VOCABULARY, Body
 from jaxlp._core.loop.passes import Derivative, Jvp, Pass, Values, Vjp, named_results, origin

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
 
-from jaxlp._core import jax_internals
-from jaxlp._core.jax_internals import Part, Primitive, Target, Values, gradient_spec, zeros_of
+from jaxlp._core.jax_internals import primitives
+from jaxlp._core.jax_internals.primitives import Part, Primitive, Target
+from jaxlp._core.jax_internals.tracing import Values, gradient_spec, zeros_of
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.records import is_empty, named, only, overlaid, rebuilt, without_constants
 from jaxlp._core.sharding.specs import mesh_of, plainly_typed, varying_axes, varying_over, with_spec
@@ -31,7 +32,7 @@ class Operation(Generic[X, Y]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         name = "jaxlp" + re.sub("(?=[A-Z])", "_", cls.__name__.lstrip("_")).lower()
-        cls.primitive = jax_internals.define(name, cls.known_part is not Operation.known_part)
+        cls.primitive = primitives.define(name, cls.known_part is not Operation.known_part)
 
     def __call__(self, x: X) -> Y:
         varying = varying_axes(*jax.tree.leaves(x))
@@ -41,7 +42,7 @@ class Operation(Generic[X, Y]):
         call = _Call.of(self, x, results)
         mesh = mesh_of(types)
         may_be_auto = mesh.empty or bool(mesh.auto_axes and not mesh.manual_axes)
-        found = jax_internals.bind(call, jax.tree.leaves(x), jax.tree.leaves(results), may_be_auto)
+        found = primitives.bind(call, jax.tree.leaves(x), jax.tree.leaves(results), may_be_auto)
         return call.results.packed(found)
 
     def result_types(self, types: X) -> Y:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.jax_internals import mapped_first
+from jaxlp._core.jax_internals.tracing import mapped_first
 from jaxlp._core.records import Other, Record, floats_of, named, names_of, omit, pick, rebuilt
 from jaxlp._core.types import Arrays, Size, is_symbolic, sum_dtype
 

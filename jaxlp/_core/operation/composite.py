@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxlp._core.jax_internals import Target, output_types
+from jaxlp._core.jax_internals.primitives import Target
+from jaxlp._core.jax_internals.tracing import output_types
 from jaxlp._core.operation.base import Operation, Structure, X, Y, pull_back
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.records import jvp_of

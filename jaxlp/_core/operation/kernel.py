@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxlp._core.jax_internals import on_cuda_only
+from jaxlp._core.jax_internals.primitives import on_cuda_only
 from jaxlp._core.records import Placeholder, omit
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.specs import varying_axes, varying_over

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlp._core.jax_internals import Target
+from jaxlp._core.jax_internals.primitives import Target
 from jaxlp._core.operation.base import Operation, Smaller, X, Y, pull_back
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.records import (

@@ -24,14 +24,22 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh
 
 from jaxlp._core import backends
-from jaxlp._core.jax_internals import NO_MESH, Target, lowered_text, setting, unchecked
+from jaxlp._core.jax_internals.primitives import Target
+from jaxlp._core.jax_internals.tracing import NO_MESH, lowered_text, setting, unchecked
 from jaxlp._core.operation.base import Operation, Structure, X, Y
 from jaxlp._core.records import named
 from jaxlp._core.sharding.blocks import with_own_blocks
 from jaxlp._core.sharding.layout import Placement
 from jaxlp._core.sharding.per_shard import PerShard
 from jaxlp._core.sharding.signature import Axes, Layout, Shard, Signature
-from jaxlp._core.sharding.specs import mesh_of, plainly_typed, varying_axes, varying_over, with_spec
+from jaxlp._core.sharding.specs import (
+    mesh_of,
+    open_axes,
+    plainly_typed,
+    varying_axes,
+    varying_over,
+    with_spec,
+)
 from jaxlp._core.types import F64, Arrays, Types
 
 
@@ -142,14 +150,13 @@ def warn_once(where: str) -> None:
 def _choose_route(call: _Call, target: Target) -> Callable[[_Call, Arrays], Arrays]:
     mesh = mesh_of(call.types)
     in_manual = target.manual_axes is not None
-    manual = target.manual_axes or ()
-    open_axes = {name for name, size in mesh.shape.items() if size > 1 and name not in manual}
+    still_open = open_axes(mesh, target.manual_axes or ())
 
-    if open_axes and not call.operands:  # XLA cannot split a call with no data.
+    if still_open and not call.operands:  # XLA cannot split a call with no data.
         return _left_to_xla
-    if open_axes and open_axes <= set(mesh.explicit_axes):
+    if still_open and still_open <= set(mesh.explicit_axes):
         return _explicit
-    if in_manual and not open_axes:
+    if in_manual and not still_open:
         return _direct
     if not in_manual and not target.is_partitioned:
         return _direct
@@ -158,7 +165,7 @@ def _choose_route(call: _Call, target: Target) -> Callable[[_Call, Arrays], Arra
         return _left_to_xla
     if in_manual:
         # The callback is told how many parts an array has there, but not on which mesh axes.
-        auto = ", ".join(repr(name) for name in mesh.auto_axes if name in open_axes)
+        auto = ", ".join(repr(name) for name in mesh.auto_axes if name in still_open)
         obstacle = f"inside a shard_map that leaves Auto axes open ({auto})"
         remedy = "Make those axes Explicit, or add them to its axis_names."
     elif call.whole.exported:

@@ -155,11 +155,6 @@ class Shard:
     def mesh_axes(self, axes: Iterable[str]) -> MeshAxes:
         return tuple(name for axis in axes for name in self.layout.get(axis, ()))
 
-    def sum(self, array: Array, axes: Iterable[str]) -> Array:
-        """Adds up the devices that split these axes."""
-        names = self.mesh_axes(axes)
-        return jax.lax.psum(array, names) if names else array
-
     def unpad(self, array: Array, axes: Axes, filler: int | bool) -> Array:
         """Overwrites the padding that XLA adds to an axis that its mesh axes do not divide.
 

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from jaxlp._core.jax_internals import NO_MESH
+from jaxlp._core.jax_internals.tracing import NO_MESH
 
 MeshAxes = tuple[Hashable, ...]
 Spec = tuple[Hashable, ...]  # The entries of a `PartitionSpec`.
@@ -27,9 +27,9 @@ def mesh_of(types: object) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
 
 
-def open_axes(mesh: AbstractMesh) -> set[Hashable]:
+def open_axes(mesh: AbstractMesh, manual: Collection[Hashable]) -> set[Hashable]:
     """Those over which an operation may still be split."""
-    return {name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes}
+    return {name for name, size in mesh.shape.items() if size > 1 and name not in manual}
 
 
 def spec_of(array: Array) -> Spec:

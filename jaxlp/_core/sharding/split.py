@@ -94,3 +94,11 @@ class Split:
         padding = [(0, 0)] * array.ndim
         padding[axis] = (0, self.padded_total - self.length)
         return self.sum(jnp.roll(jnp.pad(array, padding), self.start, axis))
+
+
+def side_by_side(array: Array, over: MeshAxes) -> Array:
+    """Joins the last axes of the devices along `over`."""
+    if not over:
+        return array
+    length = array.shape[-1]
+    return Split(over, length, length * jax.lax.axis_size(over)).gathered(array, -1)

@@ -11,15 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlp._core.arguments import MAX_COUNT
 from jaxlp._core.arithmetic import columns
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.specs import MeshAxes
+from jaxlp._core.sharding.split import side_by_side
 from jaxlp._core.types import INT32
 from jaxlp._loss.draw import kernels
 from jaxlp._loss.draw.operands import DIGIT_BITS, DIGITS, Drawing, Drawn, Filters, Tally
 from jaxlp._loss.on_rows import NO_LABEL
 from jaxlp._loss.seeking import located
-from jaxlp._loss.softmax.largest import side_by_side
 from jaxlp._loss.softmax.shards import own_operands
 
 
@@ -66,7 +67,7 @@ def draw_together(shard: Shard, x: Drawing) -> Drawn:
 def _own_count(shard: Shard, x: Drawing) -> Array:
     """How many of this device's classes `most` and `top_p` leave."""
     most, top_p = x.filters.most, x.filters.top_p
-    everything = Tally(jnp.full_like(x.top.argmax, NO_LABEL), jnp.full_like(x.rest, jnp.inf))
+    everything = Tally(jnp.full_like(x.top.argmax, MAX_COUNT), jnp.full_like(x.rest, jnp.inf))
     if most is None and top_p is None:
         return everything.counts
     no_prefix = jnp.zeros_like(x.rest, f"int{8 * x.rest.dtype.itemsize}")

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 from jax import Array
 
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.loop.body import TOKENS, VOCABULARY, Body, Chunk, Modes, as_declared
 from jaxlp._core.records import (
     added,
@@ -33,7 +33,7 @@ class Inputs:
 
     Attributes:
       given: the function's other inputs, as a `Given`.
-      weights: only beside samples that were drawn early, for a sum with these weights.
+      weights: those of a sum whose gradient is found early, for the bodies that need them.
     """
 
     kept: Array
@@ -46,14 +46,15 @@ class Inputs:
         return next((side.chunk_size for side in self.logits if side.chunk_size), None)
 
     @property
-    def sides(self) -> list[int]:
+    def moving_sides(self) -> list[int]:
         """Of a derivative: the numbers of the sides that have any array."""
         return [i for i, side in enumerate(self.logits) if not is_empty(side)]
 
     @property
     def only_side(self) -> int | None:
         """Of a derivative: the number of the one side that moves, if nothing else does."""
-        return self.sides[0] if len(self.sides) == 1 and is_empty(self.given) else None
+        moving = self.moving_sides
+        return moving[0] if len(moving) == 1 and is_empty(self.given) else None
 
     def head(self, number: int) -> Head:
         side = self.logits[number]
@@ -68,6 +69,10 @@ class Inputs:
     def given_for_kept(self) -> Any:
         """What is given, with nothing left of the tokens that are not kept."""
         return None if self.given is None else self.given.only(self.kept)
+
+
+def depth_axis(side: int) -> str:
+    return f"depth{side}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +100,7 @@ class OnLogits(Body[Inputs, Any]):
         return set(self.class_axes) == {VOCABULARY}
 
     def axes(self, x: Inputs) -> Inputs:
-        logits = (side.axes(self.class_axes[i], f"depth{i}") for i, side in enumerate(x.logits))
+        logits = (side.axes(self.class_axes[i], depth_axis(i)) for i, side in enumerate(x.logits))
         given = as_declared(x.given, x.kept.ndim, "given")
         return Inputs(Operand(TOKENS), tuple(logits), given, weights=Operand(TOKENS))
 
@@ -107,12 +112,12 @@ class OnLogits(Body[Inputs, Any]):
         """On the way back, XLA holds rows like `hidden` beside its products."""
         if "reverse" not in modes or has_product_kernel(shard) or not self.heads:
             return 0
-        return 2 * shard.sizes[f"depth{self.heads[0]}"]
+        return 2 * shard.sizes[depth_axis(self.heads[0])]
 
     def padding(self, shard: Shard, tokens: Size) -> Sizes:
         def zeros(head: int) -> int:
             classes = shard.split(self.class_axes[head]).length
-            return alignment(shard, classes, shard.sizes[f"depth{head}"], tokens)
+            return alignment(shard, classes, shard.sizes[depth_axis(head)], tokens)
 
         return {self.class_axes[head]: zeros(head) for head in self.heads if zeros(head)}
 
@@ -218,7 +223,7 @@ class Applying(OnLogits):
             results = self._applied(chunk, inputs, moved)
             return named(only(results, cotangents)), results
 
-        point = {i: floats_of(sides[i]) for i in wanted.sides}, only(x.given, wanted.given)
+        point = {i: floats_of(sides[i]) for i in wanted.moving_sides}, only(x.given, wanted.given)
         _, pull, results = jax.vjp(run, *point, has_aux=True)
         d_logits, d_given = pull(named(cotangents))
         return results, {i: d.rounded(Gradient(d.values)) for i, d in d_logits.items()}, d_given

@@ -41,7 +41,7 @@ def with_gradient(
 
 def slope(x: Inputs, gradient: Array, dx: Inputs) -> Array:
     """`<gradient, tangent of the logits>`. Its transpose is the two products."""
-    (side,) = dx.sides
+    (side,) = dx.moving_sides
 
     def inner_product(head: AnyLogits) -> Array:
         logits = head, Dense(gradient, head.classes)

@@ -117,12 +117,12 @@ class Head:
         low_rank = dataclasses.replace(self.low_rank, hidden=thin.hidden, matrix=thin.matrix)
         return dataclasses.replace(self, low_rank=low_rank)
 
-    # Sampled gradients.
-
     @property
     def has_factors(self) -> bool:
         """Of a derivative, or of what is mapped: whether it has any array that makes the logits."""
         return not is_empty((self.hidden, self.matrix, self.bias, self.low_rank))
+
+    # Sampled gradients.
 
     @property
     def samples(self) -> Samples:
@@ -239,6 +239,7 @@ class Head:
         if gradient.units is None:
             found = self._pull_at_once(kept, gradient.values, wanted, totals, scale)
         else:
+            assert scale is None  # Only a gradient that was kept whole has one.
             found = self._pull_in_units(kept, gradient.values, gradient.units, wanted, totals)
         return found.with_thin(
             lambda thin: thin.pull(kept, gradient, wanted.thin, totals.thin, scale)

@@ -1,6 +1,6 @@
 """A first gradient that goes through a head by a few sampled classes of each token.
 
-    a chunk at a time:   logits -> their gradient -> samples    (`Drawing`)
+    a chunk at a time:   logits -> their gradient -> samples    (`Sparsifying`)
     all tokens at once:  samples -> the head's gradients        (`_Estimating`)
 
 So the head's gradient needs no f32 total. The loop treats samples as a gradient: they are asked for
@@ -32,7 +32,7 @@ from jaxlp._rows.rounding import mix
 
 def applying(logits: tuple[AnyLogits, ...], may_ignore: bool, function: RowFunction) -> Applying:
     """The body for these sides."""
-    body = Drawing if any(map(is_sampled, logits)) else Applying
+    body = Sparsifying if any(map(is_sampled, logits)) else Applying
     return body.of(logits, may_ignore, function)
 
 
@@ -78,7 +78,7 @@ def slope(body: Applying, x: Inputs, early: Inputs, dx: Inputs) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Drawing(Applying):
+class Sparsifying(Applying):
     """A body in which some heads are sampled."""
 
     def estimator(self, wanted: Inputs) -> "_Estimating | None":
@@ -118,9 +118,9 @@ def _in_shared_slots(own: Samples, starts: Array, classes: Split) -> Samples:
 
 @dataclasses.dataclass(frozen=True)
 class _Estimating(OnSlots):
-    """`drawing` goes through its tokens in smaller chunks."""
+    """`sparsifying` goes through its tokens in smaller chunks."""
 
-    drawing: Drawing
+    sparsifying: Sparsifying
 
     def pull(
         self, chunk: Chunk, x: Inputs, cotangents: PerToken, wanted: Inputs, totals: Inputs
@@ -128,7 +128,7 @@ class _Estimating(OnSlots):
         x = dataclasses.replace(x, logits=tuple(self.on_shard(chunk, x)))
         heads = sampled_heads(wanted)
         if x.weights is None:
-            results, found = with_samples(self.drawing, x, cotangents, wanted)
+            results, found = with_samples(self.sparsifying, x, cotangents, wanted)
             found = added(found, totals)
             samples = {i: found.head(i).samples for i in heads}
         else:  # This is the transpose of `slope`, whose samples already hold the weights.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.loop.body import Chunk, Modes
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.split import Split
@@ -23,7 +23,7 @@ from jaxlp._loss.softmax.distribution import log_probs_of
 from jaxlp._loss.softmax.largest import largest, largest_of_all
 from jaxlp._loss.softmax.operations import Softmax
 from jaxlp._loss.softmax.plain import first_of
-from jaxlp._loss.softmax.rows import Largest, Matrices, Query, Rows
+from jaxlp._loss.softmax.rows import Largest, LikeLogits, Query, Rows
 from jaxlp._loss.softmax.shards import merged
 
 # With millions of classes, whole rows would leave room for so few tokens that the head would be
@@ -55,7 +55,7 @@ class Search(OnLogits):
         (head,) = self.on_shard(chunk, x)
         query = x.given_for_kept
         best, totals = self._on_this_device(chunk, head, query)
-        rows, over = Rows(Matrices(), query, head.classes), head.classes.axes
+        rows, over = Rows(LikeLogits(), query, head.classes), head.classes.axes
         best = largest_of_all(best, over, self.k)
         statistics = merged(tiles.statistics_of(totals), rows, over)
         values = log_probs_of(best, rows, statistics)

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import ceil_div
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.loop.body import Chunk
 from jaxlp._core.records import added, emptied
 from jaxlp._core.sharding.signature import Shard, Sizes
 from jaxlp._core.types import INT32, Size, is_symbolic
-from jaxlp._loss.head.body import Inputs, OnLogits
+from jaxlp._loss.head.body import Inputs, OnLogits, depth_axis
 from jaxlp._loss.head.head import Head
 from jaxlp._loss.head.sparsify import Samples
 from jaxlp._rows.quantized import Matrices, in_floats, read_dtype
@@ -43,7 +43,7 @@ class OnSlots(OnLogits):
 
     def chunk_size(self, shard: Shard, asked: Size | None) -> Size:
         first = self.heads[0]
-        elements = shard.split(self.class_axes[first]).length * shard.sizes[f"depth{first}"]
+        elements = shard.split(self.class_axes[first]).length * shard.sizes[depth_axis(first)]
         as_large_as_the_total = 0 if is_symbolic(elements) else elements // _FLOATS_PER_SLOT
         return max_dim(max(_SLOTS_AT_ONCE, as_large_as_the_total) // max_dim(self.slots, 1), 1)
 

@@ -8,9 +8,9 @@ from jaxlp._core.arithmetic import positions
 from jaxlp._core.operation.kernel import Buffer, Kernel, call
 from jaxlp._core.records import record
 from jaxlp._core.sharding.specs import MeshAxes
+from jaxlp._core.sharding.split import side_by_side
 from jaxlp._core.types import F32, INT32, is_symbolic, sum_dtype
 from jaxlp._loss.seeking import located
-from jaxlp._loss.softmax.largest import side_by_side
 
 MOST_SLOTS = 2**20
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import added_up
+from jaxlp._core.arithmetic import added_up, with_rank
 from jaxlp._core.loop.body import TOKENS
 from jaxlp._core.loop.loop import in_chunks
 from jaxlp._core.records import emptied, only
@@ -71,7 +71,7 @@ class InChunks(Terms[Inputs]):
         for place, axis in enumerate(operand.axes, start=-len(operand.axes)):
             if axis == TOKENS:
                 kept = resharded(kept, spec_of(tangent)[: kept.ndim])
-                tangent = _only(jnp.expand_dims(kept, range(kept.ndim, tangent.ndim)), tangent)
+                tangent = _only(with_rank(kept, tangent.ndim), tangent)
             elif axis in self.body.class_axes and classes and classes.is_padded:
                 tangent = _only(classes.is_real(tangent.shape, place), tangent)
         return tangent

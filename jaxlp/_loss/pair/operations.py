@@ -15,7 +15,7 @@ from jaxlp._loss.pair import kernels
 from jaxlp._loss.pair.rows import Both, Pair, PairSums, Pulls
 
 _Pushed = Linear[Pair, Both]  # With the tangents of the logits.
-_Pulled = Linear[Pair, Array]  # With the cotangent of the divergence.
+Pulled = Linear[Pair, Array]  # With the cotangent of the divergence.
 
 
 def pair_on(shard: Shard, x: Pair) -> tuple[Shard, Pair]:
@@ -30,7 +30,7 @@ class SumPair(OnRows[Pair, PairSums]):
         return kernels.sum_buffers(x)
 
     def run(self, shard: Shard, x: Pair) -> PairSums:
-        return jax.tree.map(lambda own: shard.sum(own, [CLASSES]), kernels.sums(*pair_on(shard, x)))
+        return jax.tree.map(shard.split(CLASSES).sum, kernels.sums(*pair_on(shard, x)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class PairTangent(LinearOnRows[Pair, Both, Array]):
         return kernels.each_token(x.point)
 
     def run(self, shard: Shard, x: _Pushed) -> Array:
-        return shard.sum(kernels.tangent(*pair_on(shard, x.point), x.direction), [CLASSES])
+        return shard.split(CLASSES).sum(kernels.tangent(*pair_on(shard, x.point), x.direction))
 
     def transpose(self, known: _Pushed, linear: _Pushed, cotangents: Array) -> _Pushed:
         found = Both()
@@ -56,17 +56,17 @@ class PairGradient(LinearOnRows[Pair, Array, Both]):
 
     of: str
 
-    def buffers(self, x: _Pulled) -> Both:
+    def buffers(self, x: Pulled) -> Both:
         side = x.point.own if self.of == "own" else x.point.other
         return Both(
             **{self.of: Buffer(side.values.shape, side.gradient_dtype or side.values.dtype)}
         )
 
-    def run(self, shard: Shard, x: _Pulled) -> Both:
+    def run(self, shard: Shard, x: Pulled) -> Both:
         pair = _without_unused_infinities(x.point, x.direction)
         return kernels.gradient(*pair_on(shard, pair), x.direction, self.buffers(x))
 
-    def transpose(self, known: _Pulled, linear: _Pulled, cotangents: Both) -> _Pulled:
+    def transpose(self, known: Pulled, linear: Pulled, cotangents: Both) -> Pulled:
         primals = only(known.point.logits, cotangents)
         tangents = jax.tree.map(lambda c, primal: c.astype(primal.dtype), cotangents, primals)
         return Linear(linear.point, PairTangent()(Linear(known.point.unrounded, tangents)))

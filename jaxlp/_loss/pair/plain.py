@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlp._core.arithmetic import UNDERFLOW, exp_excess, exp_or_zero
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.records import jvp_of, only
 from jaxlp._loss.dense import Dense
 from jaxlp._loss.pair.rows import Both, Normalizer, Pair, PairSums, Pulls

@@ -15,12 +15,10 @@ from jaxlp._core.sharding.signature import Shard
 from jaxlp._loss.dense import Dense
 from jaxlp._loss.on_rows import Linear, OnRows
 from jaxlp._loss.pair import kernels
-from jaxlp._loss.pair.operations import PairGradient, SumPair, pair_on
+from jaxlp._loss.pair.operations import PairGradient, Pulled, SumPair, pair_on
 from jaxlp._loss.pair.rows import Both, Normalizer, Pair, Summary
 from jaxlp._loss.softmax.operations import Softmax, softmax
 from jaxlp._loss.softmax.rows import Rows, Statistics
-
-_Pulled = Linear[Pair, Array]  # With the cotangent of the divergence.
 
 # Sums of the same terms in another order agree to within this many epsilons.
 _SAME_TOTAL = 16
@@ -50,23 +48,23 @@ class WholePair(OnRows[Pair, Summary]):
 
 
 @dataclasses.dataclass(frozen=True)
-class WholePairWithGradient(OnRows[_Pulled, tuple[Summary, Both]]):
+class WholePairWithGradient(OnRows[Pulled, tuple[Summary, Both]]):
     """`WholePair`, and then `PairGradient` with what it finds."""
 
     gradient: PairGradient
 
-    def buffers(self, x: _Pulled) -> tuple[Summary, Both]:
+    def buffers(self, x: Pulled) -> tuple[Summary, Both]:
         return kernels.summary_buffers(x.point), self.gradient.buffers(x)
 
-    def run(self, shard: Shard, x: _Pulled) -> tuple[Summary, Both]:
+    def run(self, shard: Shard, x: Pulled) -> tuple[Summary, Both]:
         if _has_kernel(shard, x.point, kernels.WITH_GRADIENT):
             summary, found = kernels.with_gradient(x.point, x.direction, self.gradient.buffers(x))
             return _with_ignored_totals(x.point, summary), found
         summary = WholePair().run(shard, x.point.unrounded)
         return summary, self.gradient.run(shard, Linear(x.point.given(summary), x.direction))
 
-    def jvp(self, x: _Pulled, dx: _Pulled) -> tuple[Any, Any]:
-        def parts(x: _Pulled) -> tuple[Summary, Both]:
+    def jvp(self, x: Pulled, dx: Pulled) -> tuple[Any, Any]:
+        def parts(x: Pulled) -> tuple[Summary, Both]:
             summary = in_steps(x.point)
             return summary, self.gradient(Linear(x.point.given(summary), x.direction))
 

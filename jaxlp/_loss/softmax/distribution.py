@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import nan_unless
+from jaxlp._core.arithmetic import nan_unless, with_rank
 from jaxlp._core.weighting import factored
 from jaxlp._loss.on_rows import NO_LABEL
 from jaxlp._loss.softmax.rows import Factors, Largest, Rows, Statistics
@@ -91,7 +91,7 @@ class Distribution:
 
     def _above_max(self, u: Array) -> Array:
         row_max = self._top.max
-        return self._tempered(u - jnp.expand_dims(row_max, range(row_max.ndim, u.ndim)))
+        return self._tempered(u - with_rank(row_max, u.ndim))
 
 
 def log_probs_of(chosen: Largest, x: Rows, statistics: Statistics) -> Array:

@@ -19,7 +19,7 @@ from jaxlp._loss.on_rows import Linear, OnRows
 from jaxlp._loss.softmax import kernels
 from jaxlp._loss.softmax.distribution import Distribution
 from jaxlp._loss.softmax.operations import Softmax, SoftmaxGradient, rows_on, softmax
-from jaxlp._loss.softmax.rows import Factors, Matrices, Point, Rows, Statistics, Sums
+from jaxlp._loss.softmax.rows import Factors, LikeLogits, Point, Rows, Statistics, Sums
 
 _Loss = tuple[Rows, Factors]
 
@@ -75,25 +75,25 @@ def _bound(x: Rows, sums: Sums, cotangents: Sums) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftmaxWithGradient(OnRows[_Loss, tuple[Statistics, Matrices]]):
+class SoftmaxWithGradient(OnRows[_Loss, tuple[Statistics, LikeLogits]]):
     """The statistics, and the gradient of the sum of the cross-entropies with these factors."""
 
-    def buffers(self, x: _Loss) -> tuple[Statistics, Matrices]:
+    def buffers(self, x: _Loss) -> tuple[Statistics, LikeLogits]:
         rows, _ = x
-        return kernels.statistics_buffers(rows), Matrices(kernels.gradient_buffer(rows))
+        return kernels.statistics_buffers(rows), LikeLogits(kernels.gradient_buffer(rows))
 
-    def run(self, shard: Shard, x: _Loss) -> tuple[Statistics, Matrices]:
+    def run(self, shard: Shard, x: _Loss) -> tuple[Statistics, LikeLogits]:
         rows, factors = x
         own_shard, own_rows = rows_on(shard, rows)
         if not own_rows.classes.axes and kernels.has_with_gradient(own_shard, own_rows):
             statistics, gradient = kernels.with_gradient(own_rows, factors)
-            return statistics, Matrices(gradient)
+            return statistics, LikeLogits(gradient)
         # Split classes have to be merged between the two passes.
         statistics = Softmax().run(shard, rows)
         return statistics, SoftmaxGradient().run(shard, _for_gradient(rows, factors, statistics))
 
     def jvp(self, x: _Loss, dx: _Loss) -> tuple[Any, Any]:
-        def parts(x: _Loss) -> tuple[Statistics, Matrices]:
+        def parts(x: _Loss) -> tuple[Statistics, LikeLogits]:
             rows, factors = x
             statistics = Softmax()(rows.unrounded).held()
             return statistics, SoftmaxGradient()(_for_gradient(rows, factors, statistics))

@@ -20,7 +20,16 @@ from jaxlp._core.types import F32, INT32, Size, is_symbolic, sum_dtype
 from jaxlp._loss.on_rows import Linear
 from jaxlp._loss.shaping import Shaping
 from jaxlp._loss.softmax import plain
-from jaxlp._loss.softmax.rows import Factors, Largest, Matrices, Point, Rows, Statistics, Sums, Top
+from jaxlp._loss.softmax.rows import (
+    Factors,
+    Largest,
+    LikeLogits,
+    Point,
+    Rows,
+    Statistics,
+    Sums,
+    Top,
+)
 from jaxlp._loss.softmax.shards import total_weight
 
 Operands = Mapping[str, Array | None]
@@ -81,7 +90,7 @@ def _label_operands(x: Rows) -> dict[str, Array | None]:
 
 
 def _call(target: str, x: Rows, operands: Operands, results: Any, **flags: bool) -> Any:
-    """Adds what every call but the curvature's takes."""
+    """Adds what every call takes, but those for the curvature and the largest logits."""
     common = _label_operands(x) | {"picks": x.query.picks, "targets": x.matrices.targets}
     attributes = _row_attributes(x) | {"around_top": x.query.around_top} | flags
     found, _ = call(target, {**common, **operands}, (results, row_scratch()), attributes)
@@ -92,7 +101,7 @@ def _softmax(x: Rows) -> Statistics:
     return _call(softmax.target, x, {}, statistics_buffers(x))
 
 
-def _with_tangent(x: Rows, tangents: Matrices) -> tuple[Statistics, Sums]:
+def _with_tangent(x: Rows, tangents: LikeLogits) -> tuple[Statistics, Sums]:
     operands = {"d_logits": tangents.logits, "d_targets": tangents.targets}
     statistics = statistics_buffers(x)
     return _call(with_tangent.target, x, operands, (statistics, statistics.sums))
@@ -124,7 +133,7 @@ def with_gradient(x: Rows, factors: Factors) -> tuple[Statistics, Array]:
     return _call(_with_gradient_target(x), x, operands, (statistics_buffers(x), result))
 
 
-def _gradient(x: Linear[Point, Sums], buffers: Matrices) -> Matrices:
+def _gradient(x: Linear[Point, Sums], buffers: LikeLogits) -> LikeLogits:
     rows, cotangents = x.point.rows, x.direction
     if rows.query.picks is None or cotangents.picked is None:
         rows = rows.asking(picks=None)
@@ -139,14 +148,14 @@ def _gradient(x: Linear[Point, Sums], buffers: Matrices) -> Matrices:
     return jax.tree.map(lambda _: found, buffers)
 
 
-def _curvature(x: Linear[Point, Sums], dx: Linear[Point, Sums], buffers: Matrices) -> Matrices:
+def _curvature(x: Linear[Point, Sums], dx: Linear[Point, Sums], buffers: LikeLogits) -> LikeLogits:
     rows = x.point.rows
     operands = _label_operands(rows) | {"max": x.point.top.max, "d_logits": dx.point.rows.logits}
     for prefix, sums in (("", x.direction), ("d_", dx.direction)):
         operands |= {prefix + n: named(sums).get(n) for n in ("rest", "pivot_logit", "gap")}
     results = buffers.logits, row_scratch()
     found, _ = call(curvature.target, operands, results, _row_attributes(rows))
-    return Matrices(found)
+    return LikeLogits(found)
 
 
 def _largest(x: Rows, k: Size) -> Largest:

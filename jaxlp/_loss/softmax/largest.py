@@ -3,12 +3,11 @@
 import dataclasses
 
 import jax
-from jax import Array
 
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.specs import MeshAxes
-from jaxlp._core.sharding.split import Split
+from jaxlp._core.sharding.split import side_by_side
 from jaxlp._core.types import Size, is_symbolic
 from jaxlp._loss.on_rows import CLASSES, OnRows
 from jaxlp._loss.softmax import kernels
@@ -27,14 +26,6 @@ def largest(x: Rows, k: Size) -> Largest:
 def largest_of_all(own: Largest, over: MeshAxes, k: Size) -> Largest:
     """From those of each device along `over`."""
     return first_of(jax.tree.map(lambda x: side_by_side(x, over), own), k) if over else own
-
-
-def side_by_side(array: Array, over: MeshAxes) -> Array:
-    """Joins the last axes of the devices along `over`."""
-    if not over:
-        return array
-    length = array.shape[-1]
-    return Split(over, length, length * jax.lax.axis_size(over)).gathered(array, -1)
 
 
 def _at_most(k: Size, length: Size) -> Size:

@@ -15,11 +15,11 @@ from jaxlp._core.sharding.signature import Shard
 from jaxlp._loss.on_rows import CLASSES, Linear, LinearOnRows, OnRows, on_shard
 from jaxlp._loss.shaping import Scales
 from jaxlp._loss.softmax import kernels, plain
-from jaxlp._loss.softmax.rows import Matrices, Point, Rows, Statistics, Sums, Top
+from jaxlp._loss.softmax.rows import LikeLogits, Point, Rows, Statistics, Sums, Top
 from jaxlp._loss.softmax.shards import in_all_classes, merged, own_operands
 from jaxlp._loss.softmax.shared_rows import for_all_examples, shares_rows
 
-_Pushed = Linear[Point, Matrices]  # With the tangents of the matrices.
+_Pushed = Linear[Point, LikeLogits]  # With the tangents of the matrices.
 _Pulled = Linear[Point, Sums]  # With the cotangents of some sums.
 
 
@@ -39,7 +39,7 @@ def _point_on(shard: Shard, point: Point) -> tuple[Shard, Point]:
     return shard, Point(own_operands(rows), point.top)
 
 
-def _run_softmax(shard: Shard, x: Rows, tangents: Matrices) -> tuple[Statistics, Sums]:
+def _run_softmax(shard: Shard, x: Rows, tangents: LikeLogits) -> tuple[Statistics, Sums]:
     """The statistics, and the tangents of their sums if any matrix has one."""
     shard, x = rows_on(shard, x)
     if is_empty(tangents):
@@ -60,7 +60,7 @@ class Softmax(TwoModes[Rows, Statistics], OnRows[Rows, Statistics]):
         return kernels.statistics_buffers(x)
 
     def run(self, shard: Shard, x: Rows) -> Statistics:
-        statistics, _ = _run_softmax(shard, x, Matrices())
+        statistics, _ = _run_softmax(shard, x, LikeLogits())
         return statistics
 
     def batch(self, batch: Batch[Rows]) -> Mapped[Statistics]:
@@ -104,27 +104,27 @@ def _slopes_in_stretch(x: Rows, y: Statistics) -> Sums:
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftmaxWithTangent(OnRows[tuple[Rows, Matrices], tuple[Statistics, Sums]]):
+class SoftmaxWithTangent(OnRows[tuple[Rows, LikeLogits], tuple[Statistics, Sums]]):
     """`Softmax` and `SoftmaxTangent` in one pass."""
 
-    def buffers(self, x: tuple[Rows, Matrices]) -> tuple[Statistics, Sums]:
+    def buffers(self, x: tuple[Rows, LikeLogits]) -> tuple[Statistics, Sums]:
         statistics = kernels.statistics_buffers(x[0])
         return statistics, statistics.sums
 
-    def run(self, shard: Shard, x: tuple[Rows, Matrices]) -> tuple[Statistics, Sums]:
+    def run(self, shard: Shard, x: tuple[Rows, LikeLogits]) -> tuple[Statistics, Sums]:
         return _run_softmax(shard, *x)
 
-    def in_two_passes(self, x: tuple[Rows, Matrices]) -> tuple[Statistics, Sums]:
+    def in_two_passes(self, x: tuple[Rows, LikeLogits]) -> tuple[Statistics, Sums]:
         rows, tangents = x
         y = Softmax()(rows.unrounded)
         return y, SoftmaxTangent()(Linear(Point(rows, y.top), tangents))
 
-    def jvp(self, x: tuple[Rows, Matrices], dx: tuple[Rows, Matrices]) -> tuple[Any, Any]:
+    def jvp(self, x: tuple[Rows, LikeLogits], dx: tuple[Rows, LikeLogits]) -> tuple[Any, Any]:
         return jvp_of(self.in_two_passes, x, dx)
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftmaxTangent(LinearOnRows[Point, Matrices, Sums]):
+class SoftmaxTangent(LinearOnRows[Point, LikeLogits, Sums]):
     """From the tangents of the matrices to those of the sums."""
 
     def buffers(self, x: _Pushed) -> Sums:
@@ -136,44 +136,42 @@ class SoftmaxTangent(LinearOnRows[Point, Matrices, Sums]):
             return d_sums
         # This form can be differentiated and transposed again.
         shard, point = _point_on(shard, Point(x.point.rows, jax.lax.stop_gradient(x.point.top)))
-        return jax.tree.map(
-            lambda own: shard.sum(own, [CLASSES]), plain.tangent(point, x.direction)
-        )
+        return jax.tree.map(shard.split(CLASSES).sum, plain.tangent(point, x.direction))
 
     def transpose(self, known: _Pushed, linear: _Pushed, cotangents: Sums) -> _Pushed:
-        found = Matrices()
+        found = LikeLogits()
         for of in named(linear.direction):
             found = overlaid(found, SoftmaxGradient(of)(Linear(known.point, cotangents)))
         return Linear(linear.point, found)
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftmaxGradient(LinearOnRows[Point, Sums, Matrices]):
+class SoftmaxGradient(LinearOnRows[Point, Sums, LikeLogits]):
     """From the cotangents of some sums to the gradient `of` the logits or the targets."""
 
     of: str = "logits"
 
-    def buffers(self, x: _Pulled) -> Matrices:
+    def buffers(self, x: _Pulled) -> LikeLogits:
         rows = x.point.rows
         if self.of == "logits":
-            return Matrices(kernels.gradient_buffer(rows))
-        return Matrices(targets=Buffer(rows.logits.shape, rows.matrices.targets.dtype))
+            return LikeLogits(kernels.gradient_buffer(rows))
+        return LikeLogits(targets=Buffer(rows.logits.shape, rows.matrices.targets.dtype))
 
-    def run(self, shard: Shard, x: _Pulled) -> Matrices:
+    def run(self, shard: Shard, x: _Pulled) -> LikeLogits:
         shard, point = _point_on(shard, x.point)
         return kernels.gradient(shard, Linear(point, x.direction), self.buffers(x))
 
-    def jvp(self, x: _Pulled, dx: _Pulled) -> tuple[Matrices, Matrices]:
+    def jvp(self, x: _Pulled, dx: _Pulled) -> tuple[LikeLogits, LikeLogits]:
         moved = dx.point.rows
         dx = Linear(Point(moved, emptied(dx.point.top)), dx.direction)
         if is_empty(dx):
-            return self(x), Matrices()
+            return self(x), LikeLogits()
         only_logits = moved.logits is not None and moved.query.scales.stretch is None
         if x.point.rows.query.around_top or not only_logits:
             return super().jvp(x, dx)
         return self(x), SoftmaxCurvature()(Paired(x, _moving(x, moved.matrices, dx.direction)))
 
-    def transpose(self, known: _Pulled, linear: _Pulled, cotangents: Matrices) -> _Pulled:
+    def transpose(self, known: _Pulled, linear: _Pulled, cotangents: LikeLogits) -> _Pulled:
         rows = known.point.rows
         primals = only(rows.matrices, cotangents)
         tangents = jax.tree.map(lambda c, primal: c.astype(primal.dtype), cotangents, primals)
@@ -182,25 +180,25 @@ class SoftmaxGradient(LinearOnRows[Point, Sums, Matrices]):
 
 
 @dataclasses.dataclass(frozen=True)
-class SoftmaxCurvature(OnRows[Paired[_Pulled], Matrices]):
+class SoftmaxCurvature(OnRows[Paired[_Pulled], LikeLogits]):
     """The tangent of `SoftmaxGradient`, from those of the logits and of the sums' cotangents."""
 
-    def buffers(self, x: Paired[_Pulled]) -> Matrices:
+    def buffers(self, x: Paired[_Pulled]) -> LikeLogits:
         return SoftmaxGradient().buffers(x.primal)
 
-    def run(self, shard: Shard, x: Paired[_Pulled]) -> Matrices:
+    def run(self, shard: Shard, x: Paired[_Pulled]) -> LikeLogits:
         shard, point = _point_on(shard, x.primal.point)
         return kernels.curvature(
             shard, Linear(point, x.primal.direction), x.tangent, self.buffers(x)
         )
 
     def transpose(
-        self, known: Paired[_Pulled], linear: Paired[_Pulled], cotangents: Matrices
+        self, known: Paired[_Pulled], linear: Paired[_Pulled], cotangents: LikeLogits
     ) -> Paired[_Pulled]:
         if not is_empty(linear.primal):
             return super().transpose(known, linear, cotangents)
         point = Point(known.primal.point.rows.unrounded, known.primal.point.top)
-        direction = Matrices(cotangents.logits.astype(point.rows.logits.dtype))
+        direction = LikeLogits(cotangents.logits.astype(point.rows.logits.dtype))
         d_sums = SoftmaxTangent()(Linear(point, direction))
         # A Hessian is symmetric, so the logits' part is this operation again.
         x = Linear(point, known.primal.direction)
@@ -208,7 +206,7 @@ class SoftmaxCurvature(OnRows[Paired[_Pulled], Matrices]):
         return Paired(linear.primal, _moving(x, d_logits, d_sums))
 
 
-def _moving(like: _Pulled, matrices: Matrices, sums: Sums) -> _Pulled:
+def _moving(like: _Pulled, matrices: LikeLogits, sums: Sums) -> _Pulled:
     """A derivative of `like` in which only these move."""
     still = emptied(like.point)
     return Linear(Point(dataclasses.replace(still.rows, matrices=matrices), still.top), sums)

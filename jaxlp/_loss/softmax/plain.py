@@ -14,7 +14,7 @@ from jaxlp._core.records import jvp_of, only, overlaid
 from jaxlp._core.types import Size, sum_dtype
 from jaxlp._core.weighting import factored
 from jaxlp._loss.on_rows import NO_LABEL, Linear
-from jaxlp._loss.softmax.rows import Largest, Matrices, Point, Rows, Statistics, Sums, Top
+from jaxlp._loss.softmax.rows import Largest, LikeLogits, Point, Rows, Statistics, Sums, Top
 
 
 def is_read(x: Rows) -> Array:
@@ -83,24 +83,24 @@ def softmax(x: Rows) -> Statistics:
     return Statistics(top, sums(Point(x, top).around_pivots()))
 
 
-def softmax_with_tangent(x: Rows, tangents: Matrices) -> tuple[Statistics, Sums]:
+def softmax_with_tangent(x: Rows, tangents: LikeLogits) -> tuple[Statistics, Sums]:
     y, dy = jvp_of(lambda moved: softmax(_with(x, moved)), x.matrices, tangents)
     return y, dy.sums
 
 
-def tangent(point: Point, tangents: Matrices) -> Sums:
-    def run(moved: Matrices) -> Sums:
+def tangent(point: Point, tangents: LikeLogits) -> Sums:
+    def run(moved: LikeLogits) -> Sums:
         return sums(Point(_with(point.rows, moved), point.top))
 
     _, found = jvp_of(run, point.rows.matrices, tangents)
     return found
 
 
-def gradient(x: Linear[Point, Sums], buffers: Matrices) -> Matrices:
+def gradient(x: Linear[Point, Sums], buffers: LikeLogits) -> LikeLogits:
     """In the one of the matrices that has a buffer."""
     rows = x.point.rows
 
-    def run(moved: Matrices) -> Sums:
+    def run(moved: LikeLogits) -> Sums:
         return only(sums(Point(_with(rows, moved), x.point.top)), x.direction)
 
     _, pull = jax.vjp(run, only(rows.matrices, buffers))
@@ -108,22 +108,22 @@ def gradient(x: Linear[Point, Sums], buffers: Matrices) -> Matrices:
     return jax.tree.map(lambda array, buffer: array.astype(buffer.dtype), found, buffers)
 
 
-def curvature(x: Linear[Point, Sums], dx: Linear[Point, Sums], buffers: Matrices) -> Matrices:
+def curvature(x: Linear[Point, Sums], dx: Linear[Point, Sums], buffers: LikeLogits) -> LikeLogits:
     """Its two terms largely cancel, so they are added before they are rounded."""
     rows = x.point.rows
     wide = sum_dtype(rows.logits.dtype)
 
     def run(moved: tuple[Array, Sums]) -> Array:
         logits, cotangents = moved
-        point = Point(_with(rows, Matrices(logits)), x.point.top)
-        return gradient(Linear(point, cotangents), Matrices(logits)).logits
+        point = Point(_with(rows, LikeLogits(logits)), x.point.top)
+        return gradient(Linear(point, cotangents), LikeLogits(logits)).logits
 
     tangents = dx.point.rows.logits.astype(wide), dx.direction
     _, found = jvp_of(run, (rows.logits.astype(wide), x.direction), tangents)
-    return Matrices(found.astype(buffers.logits.dtype))
+    return LikeLogits(found.astype(buffers.logits.dtype))
 
 
-def _with(x: Rows, moved: Matrices) -> Rows:
+def _with(x: Rows, moved: LikeLogits) -> Rows:
     return dataclasses.replace(x, matrices=overlaid(x.matrices, moved))
 
 

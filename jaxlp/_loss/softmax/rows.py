@@ -46,7 +46,7 @@ class Query:
 
 
 @record
-class Matrices:
+class LikeLogits:
     """Arrays that are like the logits: they, their soft targets, or a derivative of each."""
 
     logits: Array = along(TOKENS, CLASSES, default=None)
@@ -62,7 +62,7 @@ class Rows:
       class_limit: `[1]`, how many columns are classes, if only the running program knows.
     """
 
-    matrices: Matrices
+    matrices: LikeLogits
     query: Query
     classes: Split = static()
     shaping: Shaping = static(default=Shaping())
@@ -71,7 +71,9 @@ class Rows:
 
     @classmethod
     def of(cls, query: Query, logits: Dense, targets: Dense | None = None) -> "Rows":
-        matrices = Matrices(logits.values, targets.values) if targets else Matrices(logits.values)
+        matrices = (
+            LikeLogits(logits.values, targets.values) if targets else LikeLogits(logits.values)
+        )
         return cls(matrices, query, logits.classes, logits.shaping, logits.gradient_dtype)
 
     @property

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.arithmetic import times
+from jaxlp._core.arithmetic import times, with_rank
 from jaxlp._core.sharding.specs import MeshAxes
 from jaxlp._core.sharding.split import Split
 from jaxlp._loss.on_rows import NO_LABEL
@@ -41,7 +41,7 @@ def total_weight(query: Query, count: Array | int, like: Array) -> Array:
     """The sum of the class weights of each row, or `count` if there are none."""
     weights = query.class_weights
     weight = jnp.asarray(count) if weights is None else weights.sum(-1)
-    return jnp.expand_dims(weight.astype(like.dtype), range(weight.ndim, like.ndim))
+    return with_rank(weight.astype(like.dtype), like.ndim)
 
 
 def merged(own: Statistics, x: Rows, over: MeshAxes) -> Statistics:

@@ -36,7 +36,7 @@ def find_bags(offsets: Array, length: Size) -> tuple[Array, Array]:
 
 
 def striped(ids: Array, row_count: Size, bits: int) -> Array:
-    """Where a matrix stores these rows, if it deals all its rows out into `2**bits` piles."""
+    """Where a matrix stores these rows, if it deals all its rows out into `2**bits` stripes."""
     return (ids & (2**bits - 1)) * (row_count // 2**bits) + (ids >> bits) if bits else ids
 
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlp._core import backends
 from jaxlp._core.arithmetic import ceil_div
-from jaxlp._core.jax_internals import max_dim, min_dim
+from jaxlp._core.jax_internals.tracing import max_dim, min_dim
 from jaxlp._core.operation.kernel import Buffer, Kernel, call
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.types import F32, INT32, Size, is_symbolic

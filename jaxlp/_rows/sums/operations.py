@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxlp._core.arguments import MAX_COUNT, check_count
 from jaxlp._core.arithmetic import added_up
-from jaxlp._core.jax_internals import Target
+from jaxlp._core.jax_internals.primitives import Target
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.operation.composite import Composite
 from jaxlp._core.records import Paired, overlaid, record

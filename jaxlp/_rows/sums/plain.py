@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.jax_internals import max_dim
+from jaxlp._core.jax_internals.tracing import max_dim
 from jaxlp._core.sharding.specs import out_sharding, rows_at, spec_of
 from jaxlp._core.types import Shape, Size, sum_dtype
 from jaxlp._rows.quantized import Matrices, Quantized, block_size, dequantized, repeated, with_grids

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxlp._core.arguments import are_floats
 from jaxlp._core.arithmetic import positions
-from jaxlp._core.jax_internals import Target
+from jaxlp._core.jax_internals.primitives import Target
 from jaxlp._core.operation.base import Operation
 from jaxlp._core.operation.batch import Batch, Mapped
 from jaxlp._core.records import record

@@ -1,4 +1,4 @@
-"""A set's lookup, step and norm, as one call for each group that a batch reads.
+"""A set's lookup, step and norm, as calls on the groups that a batch reads.
 
 These do not take the set as a static argument, or each learning rate would compile them again.
 """
@@ -37,16 +37,11 @@ class Readers(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Those whose tables also have one optimizer.
-
-    Attributes:
-      shares_width: another group of the set is as wide.
-    """
+    """Features of one group whose tables share an optimizer."""
 
     readers: Readers
     rule: Rule
     is_stochastic: bool
-    shares_width: bool
 
 
 @compiled("pool", "calls")
@@ -89,11 +84,9 @@ def update(
 
 
 def _seeds_for(step: Step, of_key: Array | None) -> Array:
-    """The key's seeds, or else the group's checksum, which keeps other sets' bits apart."""
+    """The group's checksum keeps its bits apart from those of other groups and other sets."""
     checksum = jnp.asarray(np.array([0, step.readers.group.checksum], np.uint32).view(INT32))
-    if of_key is None:
-        return checksum
-    return of_key ^ checksum if step.shares_width else of_key  # The width is mixed in later.
+    return checksum if of_key is None else of_key ^ checksum
 
 
 @compiled("squares", "calls")

@@ -11,9 +11,8 @@ from jax import Array
 from jaxlp._core import arguments
 from jaxlp._core.arguments import Data, compiled
 from jaxlp._core.records import omit
-from jaxlp._core.sharding.specs import resharded, spec_of
 from jaxlp._core.types import Arrays, Shape, is_float
-from jaxlp._rows.lookup import check_bags
+from jaxlp._rows.lookup import check_bags, check_weights
 from jaxlp._rows.tables.group import Group
 from jaxlp._rows.tables.optimizers import Optimizer
 from jaxlp._rows.tables.table import Table, check_sizes
@@ -138,10 +137,8 @@ def _unpooled(ids: Array, bags: Bags) -> Feature:
     """Each id is a bag of its own."""
     if bags.offsets is not None:
         raise ValueError("offsets need a mode that pools; got None")
-    weights = None if bags.weights is None else arguments.real_array("weights", bags.weights)
-    if weights is not None and weights.shape != ids.shape:
-        raise ValueError(f"weights must have the ids' shape {ids.shape}; got {weights.shape}")
-    return _bags_of_one(ids, None if weights is None else resharded(weights, spec_of(ids)))
+    weights = None if bags.weights is None else check_weights(bags.weights, ids)
+    return _bags_of_one(ids, weights)
 
 
 @compiled()

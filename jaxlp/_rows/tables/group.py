@@ -1,9 +1,9 @@
 """How a group of tables shares one matrix. Users store it, so this may not change.
 
 The tables lie end to end in the order of their names, followed by zeros up to a multiple of
-`ROW_MULTIPLE`. Those rows are then dealt out like cards into `STRIPES` piles, which lie end to end
-in turn. So a device that holds a range of the matrix holds an even share of every table, and not a
-few whole ones that take most of a batch's ids.
+`ROW_MULTIPLE`. Those rows are then dealt out like cards into `STRIPES` stripes, which lie end to
+end in turn. So a device that holds a range of the matrix holds an even share of every table, and
+not a few whole ones that take most of a batch's ids.
 """
 
 import functools

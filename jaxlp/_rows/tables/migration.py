@@ -23,12 +23,12 @@ class _Plan:
     """How one new group is made.
 
     Attributes:
-      sources: the rows that it takes from each old group, and whether their moments come too.
+      origins: the rows that it takes from each old group, and whether their moments come too.
       leader: the name of the old group whose sharding it follows.
     """
 
     schema: Schema
-    sources: tuple[tuple[Carried, bool], ...]
+    origins: tuple[tuple[Carried, bool], ...]
     leader: str | None
 
 
@@ -54,7 +54,7 @@ def migrated(
     groups = {}
     for number, schema in enumerate(new):
         plan = _plan(old, schema)
-        names = [carried.origin.name for carried, _ in plan.sources]
+        names = [carried.origin.name for carried, _ in plan.origins]
         used = {name: old_groups[name] for name in (*names, plan.leader) if name}
         place = Place.of(used[plan.leader].tables) if plan.leader else None
         place = place and place.fitted(schema.group.shape)
@@ -66,19 +66,20 @@ def migrated(
 
 
 def _plan(old: Sequence[Schema], schema: Schema) -> _Plan:
-    sources = [(Carried(each.group, schema.group), each.moments == schema.moments) for each in old]
-    sources = [(carried, with_moments) for carried, with_moments in sources if carried.count]
+    origins = [(Carried(each.group, schema.group), each.moments == schema.moments) for each in old]
+    origins = [(carried, with_moments) for carried, with_moments in origins if carried.count]
 
-    def claim(each: Schema) -> tuple[int, bool, int]:
+    def claim(each: Schema) -> tuple[int, bool, int, int]:
         group = each.group
         return (
             Carried(group, schema.group).count,
             group.width == schema.group.width,
+            group.width,  # A narrow group may have been left whole where the others are split.
             group.row_count,
         )
 
     leader = max(old, key=claim).group.name if old else None
-    return _Plan(schema, tuple(sources), leader)
+    return _Plan(schema, tuple(origins), leader)
 
 
 def _group(
@@ -90,7 +91,7 @@ def _group(
     step_count, old, seeds = jax.tree.map(plainly_typed, operand)
     leader = old[plan.leader].tables if plan.leader else None
     new = started_beside(leader, plan.schema, seeds, place)
-    for carried, with_moments in plan.sources:
+    for carried, with_moments in plan.origins:
 
         def moved(origin: Array, target: Array, carried: Carried = carried) -> Array:
             return carry(carried, origin, target, place)

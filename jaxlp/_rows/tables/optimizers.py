@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlp._core import arguments
-from jaxlp._core.jax_internals import is_traced
+from jaxlp._core.jax_internals.tracing import is_traced
 from jaxlp._core.records import record
 from jaxlp._core.types import F32
 

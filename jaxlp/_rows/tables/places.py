@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
-from jaxlp._core.jax_internals import is_traced
+from jaxlp._core.jax_internals.tracing import is_traced
 from jaxlp._core.sharding.specs import MeshAxes, mesh_axes, part_of, placed
 from jaxlp._core.types import Shape
 
@@ -44,8 +44,9 @@ class Place:
         if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
             return None
         rows, columns = (*sharding.spec.partitions, None, None)[:2]
-        is_open = traced and bool(_auto_sizes(sharding.mesh))
-        return cls(NamedSharding(sharding.mesh, jax.P(rows, columns)), is_open)
+        mesh = sharding.mesh
+        is_open = traced and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        return cls(NamedSharding(mesh, jax.P(rows, columns)), is_open)
 
     @property
     def may_split(self) -> bool:
@@ -127,7 +128,8 @@ def zeros_beside(leader: Array, shape: Shape, dtype: np.dtype, place: Place) -> 
     if not place.is_open or 0 in (*leader.shape, *shape):
         typed = explicit if mesh.explicit_axes else None
         return place.applied(jnp.zeros(shape, dtype, out_sharding=typed))
-    derive = functools.partial(_zeros_from, shape=shape, axis_sizes=_auto_sizes(mesh))
+    axis_sizes = [size for size in mesh.shape.values() if size > 1]
+    derive = functools.partial(_zeros_from, shape=shape, axis_sizes=axis_sizes)
     if mesh.explicit_axes:
         derive = jax.sharding.auto_axes(derive, axes=mesh.explicit_axes, out_sharding=explicit)
     return derive(leader).astype(dtype)
@@ -165,7 +167,3 @@ def _most_parts(size: int, axis_sizes: list[int]) -> int:
         if size % (parts * axis_size) == 0:
             parts *= axis_size
     return parts
-
-
-def _auto_sizes(mesh: Mesh | AbstractMesh) -> list[int]:
-    return [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]

@@ -40,7 +40,7 @@ class Schema:
         )
 
     def started(self, seeds: Array | None) -> Trained:
-        """Its first moments, beside random tables, or without `seeds` beside zeros."""
+        """Its initial moments, beside random tables, or without `seeds` beside zeros."""
         types = self.types()
         tables = jnp.zeros(self.group.shape, self.dtype) if seeds is None else self._drawn(seeds)
         first = second = None

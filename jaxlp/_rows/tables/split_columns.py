@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlp._core.jax_internals import min_dim
+from jaxlp._core.jax_internals.tracing import min_dim
 from jaxlp._core.sharding.signature import Shard
 from jaxlp._core.sharding.split import Split
 from jaxlp._rows.sums.kernels import distinct, gather, set_rows

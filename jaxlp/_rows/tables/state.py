@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxlp._core.arguments import compiled
+from jaxlp._core.jax_internals.tracing import is_eager
 from jaxlp._core.records import named
 from jaxlp._core.sharding.specs import part_of, plainly_typed
 from jaxlp._core.types import INT32, Arrays
@@ -54,6 +55,9 @@ def drawn(schemas: tuple[Schema, ...], seeds: Array, sharding: NamedSharding | N
     """A state of random tables. Each device makes only its own part."""
     if sharding is None:
         return _drawn(schemas, seeds)
+    if is_eager() and sharding.mesh == jax.sharding.get_mesh().abstract_mesh:
+        # Otherwise `jit` would take the Auto axes from a vector that an Explicit axis splits too.
+        sharding = sharding.update(mesh=jax.sharding.get_mesh())
     wish, mesh = Place(sharding), sharding.mesh
     groups = {s.group.name: _leading(wish.fitted(s.group.shape), s.types()) for s in schemas}
     places = as_state(_leading(wish, _STEP_COUNT), groups)
@@ -130,7 +134,7 @@ def from_arrays(
 def _packed(
     schema: Schema, pack: Pack, place: Place | None, arrays: Arrays
 ) -> tuple[Array, Trained]:
-    """A step count of 0, and one group's matrix with its first moments."""
+    """A step count of 0, and one group's matrix with its initial moments."""
     matrix = pack(schema.group, jax.tree.map(plainly_typed, arrays), schema.dtype, place)
     return jnp.zeros((), INT32), replace(started_beside(matrix, schema, None, place), tables=matrix)
 

@@ -1,6 +1,5 @@
 """Many tables, looked up and updated together."""
 
-import collections
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -201,7 +200,8 @@ class TableSet:
 
         That is not the norm of `gradients`, since a row adds up those of all its uses. It holds no
         array of a table's size, and none with a row for each id. To clip the tables' gradient to a
-        `limit`, multiply `gradients` by `minimum(1, limit / norm)`.
+        `limit`, multiply `gradients` by `minimum(1, limit / norm)`. The squares are summed in f32,
+        so a norm above about 1e19 is infinite.
 
         Args:
           batch: As in `update`.
@@ -220,16 +220,16 @@ class TableSet:
     def migrate(self, old_tables: "TableSet", old_state: State, key: Array | None = None) -> State:
         """Returns this set's state, from that of another set.
 
-        A table that both sets have keeps its rows, in its new dtype. It keeps its moments if its
-        optimizer is still SGD, Adagrad or Adam as before, with the same `row_wise`. The step count
-        and the sharding carry over. A table may be dropped or gain rows, but may not lose any or
-        change its width.
+        A table that both sets have keeps its rows, cast to its new dtype as by `astype`. It keeps
+        its moments if its optimizer is still SGD, Adagrad or Adam as before, with the same
+        `row_wise`. The step count and the sharding carry over. A table may be dropped or gain rows,
+        but may not lose any or change its width.
 
         Args:
           old_tables: The set that `old_state` belongs to.
           old_state: Its state, which stays as it is.
-          key: A PRNG key, from which new tables and new rows are drawn as by `init`. None is needed
-            if there are none, or if they start from zeros.
+          key: A PRNG key that `init` has not used, from which new tables and new rows are drawn.
+            None is needed if there are none, or if they start from zeros.
         """
         if not isinstance(old_tables, TableSet):
             raise TypeError(f"old_tables must be a TableSet; got {type(old_tables).__name__}")
@@ -280,14 +280,11 @@ class TableSet:
     def _steps(self, batch: Collection[str]) -> list[tuple[Step, Optimizer]]:
         """One for each optimizer of each group."""
         tables = self._table_of_each_feature()
-        widths = collections.Counter(schema.group.width for schema in self._schemas)
         steps = []
         for schema, (group, names) in self._readers(batch):
             is_stochastic = self.rounding == "stochastic" and schema.dtype in (BF16, F16)
             for optimizer in dict.fromkeys(tables[name].optimizer for name in names):
                 assert optimizer is not None
                 own = Readers(group, tuple(n for n in names if tables[n].optimizer == optimizer))
-                steps.append(
-                    (Step(own, optimizer.rule, is_stochastic, widths[group.width] > 1), optimizer)
-                )
+                steps.append((Step(own, optimizer.rule, is_stochastic), optimizer))
         return steps
