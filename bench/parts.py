@@ -9,68 +9,53 @@ from bench.published import (
     BESIDE,
     EXACT,
     FEWER_SAMPLES,
-    IN_SUMMARY,
+    IN_SCRATCH,
     MANY_TABLES,
     QUANTIZED,
     SAMPLED,
+    SUMMARY_TOKENS,
     TABLE_SETS,
     Machine,
     Published,
 )
+from bench.records import Record
 
 # Runs differ by about this factor, so a smaller lead is a tie.
 _TIE = 1.15
-_SUMMARY_FILES = "icelake", "zen5", "zen3", "h100", "h200"
-_SUMMARY_TOKENS = 16384
-_SWEEP_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
 
 
-def age(machine: Machine) -> str:
+def _age(machine: Machine) -> str:
     """A sentence that says which code the figures are from."""
     earlier, rows = len(machine.earlier_rows()), len(machine.rows)
+    measured = f"The figures are from jaxlp {' and '.join(machine.jaxlp_versions())}"
     if not earlier:
-        return f"The {machine.name} figures are from the present code."
+        return f"{measured}, with the present code."
     if earlier == rows:
-        return (
-            f"The {machine.name} figures are from earlier code, and have not been measured again."
-        )
-    return (
-        f"The {machine.name} figures are from earlier code in {earlier} of {rows} rows,"
-        " and from the present code in the others."
-    )
+        return f"{measured}, and the code has changed since."
+    return f"{measured}, and the code has changed since {earlier} of the {rows} rows were timed."
 
 
 def _marks(machine: Machine) -> dict[str, str]:
-    """What follows each row's name or figure. Where all rows are earlier, `age` says enough."""
+    """What follows each row's name. Where all rows are earlier, `_age` says enough."""
     earlier = machine.earlier_rows()
     marked = earlier if len(earlier) < len(machine.rows) else []
     return {name: " (earlier code)" if name in marked else "" for name in machine.rows}
 
 
-def _summary_column(machine: Machine) -> list[str]:
-    marks = _marks(machine)
-    cells = {}
-    for kind, name in machine.headlines().items():
-        _, ratio = records.fastest_peer(machine.rows[name])
-        cells[kind] = f"{ratio:.1f}x{marks[name]}"
-    return [cells.get(kind, "not measured") for kind in IN_SUMMARY]
-
-
-def _summary(published: Published) -> str:
-    machines = [each for file, each in published.machines.items() if file in _SUMMARY_FILES]
-    header = ["Work", *(machine.title() for machine in machines)]
-    lines = list(zip(IN_SUMMARY, *map(_summary_column, machines), strict=True))
-    return markdown.table(header, lines) + "\n\n" + "\n".join(map(age, machines))
-
-
-def _memory(machine: Machine) -> str:
-    sizes = machine.sweep_scratch()[_SUMMARY_TOKENS]
-    ours, plain, mapped = (markdown.mebibytes(sizes[name]) for name in _SWEEP_SCRATCH)
-    return (
-        f"Compiled for the {machine.name} with {_SUMMARY_TOKENS} tokens and GPT-2's head, the"
-        f" linear loss and its gradients\nneed {ours} MiB of scratch memory. Plain JAX needs"
-        f" {plain} MiB, and a `lax.map` over chunks needs {mapped} MiB."
-    )
+def _summary(machine: Machine) -> str:
+    """The README's chart in words."""
+    ratios = {kind: f"{ratio:.1f}" for kind, ratio in machine.summary_ratios().items()}
+    ours, plain, _ = map(markdown.mebibytes, machine.summary_scratch().values())
+    lines = [
+        f"On two cores of an AMD {machine.name}, the loss and its gradient run"
+        f" {ratios['loss and gradient']} times as fast as in the fastest other",
+        f"library, and a recommender's step runs {ratios['Adagrad step on 26 tables']} times as"
+        f" fast. Training GPT-2's head on {SUMMARY_TOKENS} tokens",
+        f"takes {ours} MiB of scratch memory, where plain JAX takes {plain} MiB.",
+    ]
+    if machine.earlier_rows():
+        lines.append(_age(machine))
+    return "\n".join(lines)
 
 
 def _headlines(machine: Machine) -> str:
@@ -86,7 +71,7 @@ def _headlines(machine: Machine) -> str:
         lines.append([name + marks[name], peer, *times, scratch, errors])
     header = "Workload", "Fastest peer", "jaxlp, ms", "Ratio", "Scratch, MiB", "Error"
     paragraphs = (
-        f"{raw.conditions(machine.results)}\n{age(machine)}",
+        f"{raw.conditions(machine.results)}\n{_age(machine)}",
         markdown.table(header, lines, text_columns=2),
         raw.absent_peers(machine.results),
     )
@@ -162,30 +147,21 @@ def _compiling(machine: Machine) -> str:
     return markdown.table(header, lines, text_columns=2)
 
 
+def _sweep_times(row: Record) -> list[str]:
+    peer, ratio = records.fastest_peer(row)
+    time = markdown.milliseconds(row["contenders"]["jaxlp"]["seconds"])
+    return [peer, time, f"{ratio:.2f}", raw.library_ratio(row, "Tokamax")]
+
+
 def _sweep(machine: Machine) -> str:
     rows = machine.sweep_times()
     lines = []
     for tokens, sizes in machine.sweep_scratch().items():
-        times = ["not timed", ""]
-        if tokens in rows:
-            _, ratio = records.fastest_peer(rows[tokens])
-            seconds = rows[tokens]["contenders"]["jaxlp"]["seconds"]
-            times = [markdown.milliseconds(seconds), f"{ratio:.2f}"]
-        scratch = [markdown.mebibytes(sizes[name]) for name in _SWEEP_SCRATCH]
+        times = _sweep_times(rows[tokens]) if tokens in rows else ["not timed", "", "", ""]
+        scratch = [markdown.mebibytes(sizes[name]) for name in IN_SCRATCH]
         lines.append([str(tokens), *times, *scratch])
-    header = ["Tokens", "jaxlp, ms", "Ratio", *(f"{name}, MiB" for name in _SWEEP_SCRATCH)]
-    return markdown.table(header, lines, text_columns=0)
-
-
-def _batches(machine: Machine) -> str:
-    lines = []
-    for tokens, row in machine.sweep_times().items():
-        peer, ratio = records.fastest_peer(row)
-        ratios = records.peer_ratios(row)
-        tokamax = min(ratios[name] for name in ratios if name.startswith("Tokamax"))
-        time = markdown.milliseconds(row["contenders"]["jaxlp"]["seconds"])
-        lines.append([str(tokens), peer, time, f"{ratio:.2f}", f"{tokamax:.2f}"])
-    header = "Tokens", "Fastest peer", "jaxlp, ms", "Ratio", "Ratio to Tokamax"
+    header = ["Tokens", "Fastest peer", "jaxlp, ms", "Ratio", "Ratio to Tokamax"]
+    header += [f"{name}, MiB" for name in IN_SCRATCH]
     return markdown.table(header, lines, text_columns=2)
 
 
@@ -203,24 +179,15 @@ def _larger(published: Published) -> str:
     return markdown.table(header, lines, text_columns=2) + "\n\n" + "\n".join(versions)
 
 
-def _ages(published: Published) -> str:
-    return "\n".join(map(age, published.machines.values()))
-
-
-_OF_ALL: dict[str, Callable[[Published], str]] = {
-    "kernels": _ages,
-    "summary": _summary,
-    "larger": _larger,
-}
+_OF_ALL: dict[str, Callable[[Published], str]] = {"larger": _larger}
 _OF_ONE: dict[str, Callable[[Machine], str]] = {
-    "batches": _batches,
     "compiling": _compiling,
     "generating": functools.partial(_with_second_ratio, BESIDE.items()),
     "headlines": _headlines,
     "losses": _losses,
-    "memory": _memory,
     "quantized": functools.partial(_with_second_ratio, QUANTIZED.items()),
     "sampled": _sampled,
+    "summary": _summary,
     "sweep": _sweep,
     "tables": functools.partial(_with_second_ratio, TABLE_SETS),
 }

@@ -10,13 +10,9 @@ from bench import digest, records
 from bench.records import Record
 
 # What the pages call each results file, in their order.
-_MACHINES = {
-    "icelake": "Ice Lake",
-    "zen5": "Zen 5",
-    "zen3": "Zen 3",
-    "h100": "H100",
-    "h200": "H200",
-}
+_MACHINES = {"zen3": "Zen 3", "h100": "H100", "h200": "H200"}
+# The file that the pictures show.
+PICTURED = "zen3"
 # The target in scratch.json that a machine's programs are compiled for.
 _TARGETS = {"zen3": "CPU, avx2"}
 # Each kind of work, by the start of its workloads' names.
@@ -46,7 +42,7 @@ KINDS = {
     "sparse step": "sparse step",
     "table step, row-wise Adagrad": "Adagrad step on 26 tables",
 }
-# The kinds in the README's table.
+# The kinds in the README's chart.
 IN_SUMMARY = (
     "loss and gradient",
     "loss and tangent",
@@ -57,6 +53,9 @@ IN_SUMMARY = (
     "ragged bags",
     "Adagrad step on 26 tables",
 )
+# The batch and the contenders whose scratch that chart gives.
+SUMMARY_TOKENS = 16384
+IN_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
 # The divergences join them, because their CUDA kernels take the most instructions for a class.
 _TIMED_FIRST = (*IN_SUMMARY, "KL divergence and gradient", "JSD and gradient")
 # The start of the names of the rows with sampled gradients, and two of their contenders. They are
@@ -111,9 +110,8 @@ class Machine:
     def rows(self) -> Record:
         return self.results["workloads"]
 
-    def title(self) -> str:
-        versions = sorted({self.rows[name]["jaxlp"] for name in self.headlines().values()})
-        return f"{self.name}, jaxlp {' and '.join(versions)}"
+    def jaxlp_versions(self) -> list[str]:
+        return sorted({row["jaxlp"] for row in self.rows.values()})
 
     def earlier_rows(self) -> list[str]:
         """Those measured with other code than the present, or before there were digests."""
@@ -124,6 +122,15 @@ class Machine:
         """The suite's first workload of each kind. No later one stands in if it is missing."""
         suite = self.results.get("suite") or list(self.rows)
         return {kind: name for kind, name in first_of_each_kind(suite).items() if name in self.rows}
+
+    def summary_ratios(self) -> dict[str, float]:
+        """The fastest peer's time over jaxlp's, by the kind of work."""
+        names = self.headlines()
+        return {kind: records.fastest_peer(self.rows[names[kind]])[1] for kind in IN_SUMMARY}
+
+    def summary_scratch(self) -> dict[str, int]:
+        sizes = self.sweep_scratch()[SUMMARY_TOKENS]
+        return {name: sizes[name] for name in IN_SCRATCH}
 
     def sweep_times(self) -> dict[int, Record]:
         """The rows of the linear loss's gradients on GPT-2's head, by their tokens."""
@@ -137,6 +144,10 @@ class Machine:
             found[tokens] = timed | found.get(tokens, {})
         return dict(sorted(found.items()))
 
+    def fingerprint(self) -> str:
+        """A picture holds this, so that a test can tell when it is out of date."""
+        return hashlib.sha256(json.dumps(dataclasses.asdict(self)).encode()).hexdigest()
+
 
 @dataclasses.dataclass(frozen=True)
 class Published:
@@ -144,10 +155,6 @@ class Published:
 
     machines: dict[str, Machine]
     scratch: Record = dataclasses.field(default_factory=dict)
-
-    def fingerprint(self) -> str:
-        """A picture holds this, so that a test can tell when it is out of date."""
-        return hashlib.sha256(json.dumps(dataclasses.asdict(self)).encode()).hexdigest()
 
 
 def load() -> Published:

@@ -14,7 +14,7 @@ def _library(peer: str) -> str:
     return "PyTorch" if "torch" in peer.lower() else "JAX"
 
 
-def _fastest(row: Record, library: str) -> str:
+def library_ratio(row: Record, library: str) -> str:
     """The time of a library's fastest contender over jaxlp's, or why there is none."""
     ratios = records.peer_ratios(row)
     if own := [ratio for peer, ratio in ratios.items() if _library(peer) == library]:
@@ -26,7 +26,7 @@ def _fastest(row: Record, library: str) -> str:
 
 
 def _libraries(rows: Record) -> list[str]:
-    others = [name for name in _OPTIONAL if any(_fastest(row, name) for row in rows.values())]
+    others = [name for name in _OPTIONAL if any(library_ratio(row, name) for row in rows.values())]
     return ["JAX", "PyTorch", *others]
 
 
@@ -46,7 +46,7 @@ def _wall_times(results: Record) -> str:
             markdown.mebibytes(ours["scratch_bytes"]),
             markdown.error(ours["error"]),
         ]
-        lines.append(cells + [_fastest(row, library) for library in libraries])
+        lines.append(cells + [library_ratio(row, library) for library in libraries])
     ratios = [f"{library} / jaxlp" for library in libraries]
     return markdown.table(["Workload", "ms", "Rate", "Scratch, MiB", "Error", *ratios], lines)
 
@@ -79,7 +79,7 @@ def _kernel_times(results: Record) -> str:
         wall_seconds = results["workloads"][name]["contenders"]["jaxlp"]["seconds"]
         ours = row["contenders"]["jaxlp"]
         times = [markdown.milliseconds(seconds) for seconds in (wall_seconds, ours["seconds"])]
-        ratios = [_fastest(row, library) for library in libraries]
+        ratios = [library_ratio(row, library) for library in libraries]
         lines.append([name, *times, f"{ours['launches']:g}", *ratios])
     header = ["Short workload", "Wall, ms", "Kernels, ms", "Launches"]
     header += [f"Kernels of {library} / jaxlp" for library in libraries]

@@ -1,4 +1,4 @@
-"""Rewrites the figures and pictures of the README and docs/performance.md from bench/results."""
+"""Rewrites the figures and pictures of the README and the manual from bench/results."""
 
 import argparse
 import pathlib
@@ -7,8 +7,8 @@ from bench import parts, published, raw, records
 from bench.digest import ROOT
 from bench.records import Record
 
-PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
-PICTURES = ROOT / "docs" / "performance.png", ROOT / "docs" / "batch-size.png"
+PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "gpu.md"
+PICTURES = ROOT / "docs" / "summary.png", ROOT / "docs" / "batch-size.png"
 
 
 def _merge(piece: Record) -> None:
@@ -57,9 +57,10 @@ def main() -> None:
     if not arguments.no_chart:
         from bench import chart
 
-        ratios, batch_size = PICTURES
-        chart.draw_ratios(results, ratios)
-        chart.draw_sweep(results, batch_size)
+        summary, batch_size = PICTURES
+        machine = results.machines[published.PICTURED]
+        chart.draw_summary(machine, summary)
+        chart.draw_sweep(machine, batch_size)
 
 
 if __name__ == "__main__":

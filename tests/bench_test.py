@@ -35,23 +35,29 @@ class ReportTest(absltest.TestCase):
         for page in report.PAGES:
             text = page.read_text()
             self.assertEqual(text, parts.filled(text, found), advice)
+        fingerprint = found.machines[published.PICTURED].fingerprint()
         for picture in report.PICTURES:
-            self.assertTrue(found.fingerprint().encode() in picture.read_bytes(), advice)
+            self.assertTrue(fingerprint.encode() in picture.read_bytes(), advice)
 
-    def test_pages_give_each_machines_age_and_losses(self):
-        readme, performance = (page.read_text() for page in report.PAGES)
-        machines = published.load().machines
-        self.assertIn(parts.age(machines["h200"]), readme)
-        for file in machines:
-            self.assertIn(f"<!-- headlines {file} -->", performance)
-            self.assertIn(f"<!-- losses {file} -->", performance)
+    def test_pages_give_each_machines_headlines_and_losses_once(self):
+        pages = "".join(page.read_text() for page in report.PAGES)
+        for file in published.load().machines:
+            self.assertEqual(pages.count(f"<!-- headlines {file} -->"), 1)
+            self.assertEqual(pages.count(f"<!-- losses {file} -->"), 1)
+
+    def test_summary_says_when_the_code_has_changed(self):
+        machine = published.load().machines[published.PICTURED]
+        for kernels, changed in [(digest.of_code("cpu"), False), ("0123", True)]:
+            rows = {name: each | {"kernels": kernels} for name, each in machine.rows.items()}
+            text = part("summary", rows, machine.compiled)
+            self.assertEqual("the code has changed" in text, changed)
 
     def test_age_follows_the_digest(self):
         present = digest.of_code("cpu")
         for digests, expected in [
-            ([present, present], "are from the present code."),
-            ([None, "0123"], "are from earlier code, and"),
-            ([present, None], "earlier code in 1 of 2 rows"),
+            ([present, present], "jaxlp 9, with the present code."),
+            ([None, "0123"], "jaxlp 9, and the code has changed since."),
+            ([present, None], "changed since 1 of the 2 rows"),
         ]:
             rows = dict(zip(["loss, a", "lookup, b"], map(row, digests), strict=True))
             self.assertIn(expected, part("headlines", rows))
@@ -90,10 +96,12 @@ class ReportTest(absltest.TestCase):
 
     def test_sweep_gives_no_time_where_it_was_only_compiled(self):
         name = "linear gradients, {} x 768 x 50257".format
-        rows = {name(8): row(others={"JAX with lax.map": 2}), f"{name(8)}, half ignored": row()}
+        others = {"JAX with lax.map": 2, "Tokamax": 5, "Tokamax in chunks": 4}
+        rows = {name(8): row(others=others), f"{name(8)}, half ignored": row()}
         compiled = {name(64): {"jaxlp": 2**20, "JAX": 2**30, "JAX with lax.map": 2**25}}
-        lines = "| 8 | 1000 | 2.00 | 0.0 | 0.0 | 0.0 |\n| 64 | not timed |  | 1.0 | 1024 | 32 |"
-        self.assertIn(lines, part("sweep", rows, compiled))
+        text = part("sweep", rows, compiled)
+        self.assertIn("| 8 | JAX with lax.map | 1000 | 2.00 | 4.00 | 0.0 | 0.0 | 0.0 |", text)
+        self.assertIn("| 64 | not timed |  |  |  | 1.0 | 1024 | 32 |", text)
 
     def test_only_cases_with_more_scratch_than_plain_jax_are_listed(self):
         cases = {"a": {"jaxlp": 2**21, "JAX": 2**20}, "b": {"jaxlp": 2**20, "JAX": 2**21}}
@@ -145,7 +153,7 @@ class ReportTest(absltest.TestCase):
         self.assertEqual(of(source), "7212c6aa8ca75035")
 
     def test_ten_headlines_include_the_readmes_rows(self):
-        machine = published.load().machines["zen5"]
+        machine = published.load().machines[published.PICTURED]
         ten = set(published.ten_headlines(machine.results["suite"]))
         self.assertLen(ten, 10)
         self.assertContainsSubset([machine.headlines()[kind] for kind in published.IN_SUMMARY], ten)
