@@ -14,7 +14,7 @@ from jax import P
 import jaxlp
 from examples import sharded, text, training
 from examples.sharded import AXIS
-from tests import support
+from tests import compiler, support
 
 DTYPES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}  # How closely the curves agree.
 RUNS = [(split, dtype) for split in ("data", "vocabulary") for dtype in DTYPES]
@@ -94,7 +94,7 @@ def other_curves(devices):
 
 def work(port, index):
     jax.config.update("jax_num_cpu_devices", 1)
-    jax.config.update("jax_disable_most_optimizations", True)
+    compiler.set_quick(True)
     sharded.join(f"127.0.0.1:{port}", 2, index)
     curves = [curve(*run, jax.devices()) for run in RUNS]
     print("curves:", json.dumps([curves, other_curves(jax.devices())]))

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import jaxlp
 from tests import support
+from tests.compiler import AS_FOR_USERS
 from tests.support import BF16, F32
 
 IDS = np.array([[1, 4], [0, 1]])
@@ -128,7 +129,7 @@ class SparseRecipeTest(support.TestCase):
 
         step = jax.jit(self.recipe["sparse_step"], donate_argnums=0)
         lowered = step.lower(jax.eval_shape(start), IDS, np.ones(2, F32), jax.random.key(0))
-        self.assertLess(lowered.compile().memory_analysis().temp_size_in_bytes, 2**20)
+        self.assertLess(lowered.compile(AS_FOR_USERS).memory_analysis().temp_size_in_bytes, 2**20)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 import jaxlp
 from jaxlp._core import backends
 from jaxlp.testing import assert_accurate
+from tests import compiler
 from tests.allowances import ALLOWANCES
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -105,16 +106,14 @@ def with_dtypes(*cases):
 
 
 class TestCase(parameterized.TestCase):
-    # Most tests spend their time in LLVM, on programs that run for microseconds.
-    optimized = False
+    optimized = False  # Whether XLA compiles as it does for users.
 
     def setUp(self):
         super().setUp()
         other_kernels = os.environ.get("JAXLP_TEST_EMULATOR") or os.environ.get("JAXLP_CPU_ISA")
         if other_kernels and "jaxlp.reference" in self.id():  # The id shows a test's parameters.
             self.skipTest("the reference runs no kernels")
-        quick = not self.optimized and jax.default_backend() == "cpu"
-        jax.config.update("jax_disable_most_optimizations", quick)
+        compiler.set_quick(not self.optimized and jax.default_backend() == "cpu")
 
     @property
     def seed(self):

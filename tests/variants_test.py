@@ -32,9 +32,9 @@ class EachInstructionSetTest(support.TestCase):
     def test_kernels(self, isa):
         if isa not in backends.cpu.supported_variants or isa == backends.cpu.variant:
             self.skipTest("this CPU lacks it, or the suite runs on it")
-        # With XLA's default flags, these find the programs that `make test` has compiled.
+        # These find the programs that `make test` has compiled.
         command = sys.executable, "-m", "pytest", "-x", "-nauto", *kernel_tests_for(isa)
-        self.assert_succeeds(*command, JAXLP_CPU_ISA=isa, XLA_FLAGS="")
+        self.assert_succeeds(*command, JAXLP_CPU_ISA=isa)
 
 
 class XlaProductsTest(support.TestCase):
@@ -43,13 +43,13 @@ class XlaProductsTest(support.TestCase):
     def test_costs(self):
         selection = "tests/operations/costs_test.py", "-k", "linear or head_ or PostTraining"
         command = sys.executable, "-m", "pytest", "-x", *selection
-        self.assert_succeeds(*command, JAXLP_CPU_PRODUCTS="xla", XLA_FLAGS="")
+        self.assert_succeeds(*command, JAXLP_CPU_PRODUCTS="xla")
 
     def test_ignored_tokens_of_a_users_function(self):
         """XLA multiplies their hidden states too, so the function meets whatever they hold."""
         selection = "tests/operations/map_logits_test.py", "-k", "random_options or ignored"
         command = sys.executable, "-m", "pytest", "-x", *selection
-        self.assert_succeeds(*command, JAXLP_CPU_PRODUCTS="xla", XLA_FLAGS="")
+        self.assert_succeeds(*command, JAXLP_CPU_PRODUCTS="xla")
 
 
 class VariantsTest(support.TestCase):

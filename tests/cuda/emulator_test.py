@@ -83,7 +83,8 @@ class EmulatorTest(support.TestCase):
         ]
         environment = {
             "LD_PRELOAD": " ".join(runtimes),
-            "ASAN_OPTIONS": "detect_leaks=0",
+            # A stack trace for each of XLA's allocations would take much of the time.
+            "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
             "JAXLP_EMULATOR_SEED": 2,
         }
         self.run_kernel_tests("sanitized_emulator", INDEXING, [path], **environment)

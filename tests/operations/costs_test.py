@@ -15,6 +15,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
+from tests.compiler import AS_FOR_USERS
 from tests.operations.jobs import JOBS, linear_job, logits_job
 from tests.support import BF16, F16, F32
 
@@ -94,7 +95,7 @@ def compiled(job, function, transformation, over=None, names=(), examples=EXAMPL
         return function(**{name: x[name] for name in job.types})
 
     repeated = over(once, names) if over else once
-    return jax.jit(transformation(repeated, job.moving)).lower(types).compile()
+    return jax.jit(transformation(repeated, job.moving)).lower(types).compile(AS_FOR_USERS)
 
 
 def scratch(job, *how, plain=False, **options):
@@ -175,7 +176,7 @@ class ScratchTest(CostTestCase):
             slopes = jax.vmap(push)(tangents)
             return jax.vmap(jax.linear_transpose(push, logits))(slopes)
 
-        program = jax.jit(columns_and_rows).lower(logits, labels, tangents).compile()
+        program = jax.jit(columns_and_rows).lower(logits, labels, tangents).compile(AS_FOR_USERS)
         self.assertLess(program.memory_analysis().temp_size_in_bytes, tangents.size * 4 / 2)
 
 
@@ -326,7 +327,11 @@ class PostTrainingTest(CostTestCase):
             return function(jaxlp.Logits(*arrays, excluded=ids), ids)
 
         arrays = [jax.ShapeDtypeStruct(shape, F32) for shape in shapes]
-        program = jax.jit(run).lower(arrays, jax.ShapeDtypeStruct(excluded, np.int32)).compile()
+        program = (
+            jax.jit(run)
+            .lower(arrays, jax.ShapeDtypeStruct(excluded, np.int32))
+            .compile(AS_FOR_USERS)
+        )
         limit = mebibytes * MIB + BLOCKS
         self.assertLessEqual(program.memory_analysis().temp_size_in_bytes, limit)
 
@@ -343,7 +348,13 @@ class PostTrainingTest(CostTestCase):
 
 class CliffsTest(CostTestCase):
     def scratch_of(self, function, *types):
-        return jax.jit(function).lower(*types).compile().memory_analysis().temp_size_in_bytes
+        return (
+            jax.jit(function)
+            .lower(*types)
+            .compile(AS_FOR_USERS)
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
 
     def floats(self, *shapes, dtype=BF16):
         return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
@@ -394,7 +405,7 @@ class CliffsTest(CostTestCase):
             for n in ("hidden", "labels")
         }
         step = accumulated(lambda x: job.function(**x), job.moving)
-        self.assertEqual(products(jax.jit(step).lower(types).compile()), 3)
+        self.assertEqual(products(jax.jit(step).lower(types).compile(AS_FOR_USERS)), 3)
 
     @parameterized.parameters(None, 8)
     def test_mapped_tangents_share_the_logits(self, chunk_size):
@@ -406,14 +417,19 @@ class CliffsTest(CostTestCase):
             return jax.vmap(lambda *d: jax.jvp(lambda *x: loss(*x, labels), point, d))(*tangents)
 
         labels, tangents = np.zeros(200, np.int32), self.floats((16, 200, 32), (16, 48, 32))
-        program = jax.jit(slopes).lower(tuple(point), labels, *tangents).compile()
+        program = jax.jit(slopes).lower(tuple(point), labels, *tangents).compile(AS_FOR_USERS)
         depths = sorted(line.count("while/body") for line in product_lines(program))
         self.assertEqual(depths, [depths[0], depths[0] + 1, depths[0] + 1])
 
     @parameterized.parameters(jaxlp.cross_entropy, lambda *x: jaxlp.log_probs(*x).values)
     def test_mapped_ids_share_one_softmax(self, function):
         (logits,), ids = self.floats((64, 50257)), np.zeros((64, 64), np.int32)
-        text = jax.jit(jax.vmap(function, (None, 0))).lower(logits, ids).compile().as_text()
+        text = (
+            jax.jit(jax.vmap(function, (None, 0)))
+            .lower(logits, ids)
+            .compile(AS_FOR_USERS)
+            .as_text()
+        )
         self.assertEqual(text.count('target="jaxlp_softmax"'), 1)
         self.assertNotIn(" while(", text)
         self.assertNotIn("64,64,50257", text)
@@ -430,7 +446,11 @@ class CliffsTest(CostTestCase):
             found = jaxlp.cross_entropy(*x)
             return found if divisor == 1 else found / divisor
 
-        step = jax.jit(jax.value_and_grad(loss), keep_unused=True).lower(logits, labels).compile()
+        step = (
+            jax.jit(jax.value_and_grad(loss), keep_unused=True)
+            .lower(logits, labels)
+            .compile(AS_FOR_USERS)
+        )
         self.assertLessEqual(step.memory_analysis().temp_size_in_bytes, BLOCKS)
         self.assertLen(re.findall(r'target="jaxlp_softmax\w*_gradient"', step.as_text()), 1)
 

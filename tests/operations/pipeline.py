@@ -9,6 +9,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxlp
+from tests import compiler
 
 
 def sparse_step(table, ids):
@@ -33,7 +34,7 @@ TABLE_SPECS = (P("tensor"), P(None, "tensor"), P("tensor", "data"))
 
 def main():
     jax.config.update("jax_num_cpu_devices", 8)
-    jax.config.update("jax_disable_most_optimizations", True)
+    compiler.set_quick(True)
     warnings.filterwarnings("ignore", ".*leaves Auto axes open")
     mesh = jax.make_mesh((2, 2, 2), ("stage", "data", "tensor"), 3 * (AxisType.Auto,))
     rng = np.random.default_rng(0)

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, quantized_oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.quantized_oracle import CODES, FLOAT8, INT4, INT8
 from tests.support import BF16, F32
 
@@ -56,7 +57,7 @@ class QuantizeTest(support.TestCase):
     def test_makes_no_wide_copy(self, block, layout):
         matrix = jax.ShapeDtypeStruct((8192, 2048), BF16)
         run = jax.jit(lambda x: jaxlp.quantize(x, INT8, block=block, layout=layout))
-        scratch = run.lower(matrix).compile().memory_analysis().temp_size_in_bytes
+        scratch = run.lower(matrix).compile(AS_FOR_USERS).memory_analysis().temp_size_in_bytes
         self.assertLessEqual(scratch, matrix.size * BF16.itemsize * 1.1)
 
     def test_dense_and_sizes(self):

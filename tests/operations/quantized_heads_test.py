@@ -13,6 +13,7 @@ import jaxlp
 from jaxlp._core import backends
 from jaxlp._loss.head import picked, sparse_products
 from tests import oracle, quantized_oracle, sample_oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.operations import costs_test, meshes
 from tests.quantized_oracle import FLOAT8, INT4, INT8
 from tests.support import BF16, F16, F32
@@ -352,7 +353,7 @@ def decode(hidden, head, layout):
 class QuantizedCostsTest(support.TestCase):
     def scratch(self, products, function, *types):
         with absltest.mock.patch.object(backends, "cpu_products", products):
-            compiled = jax.jit(functools.partial(function)).lower(*types).compile()
+            compiled = jax.jit(functools.partial(function)).lower(*types).compile(AS_FOR_USERS)
         return compiled.memory_analysis().temp_size_in_bytes / MIB
 
     @parameterized.parameters(("jaxlp", INT8), ("jaxlp", INT4), ("xla", INT8))
@@ -389,7 +390,7 @@ class QuantizedCostsTest(support.TestCase):
             return jaxlp.embedding(own, ids), bags(np.ones(ids.shape, F32))
 
         arrays = table.values, factors[:, None, None] * table.scales
-        compiled = jax.jit(jax.vmap(run, (None, 0))).lower(*arrays).compile()
+        compiled = jax.jit(jax.vmap(run, (None, 0))).lower(*arrays).compile(AS_FOR_USERS)
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, table.values.size)
         rows = factors[:, None, None, None] * quantized_oracle.exact(table)[ids]
         for found, exact in zip(compiled(*arrays), (rows, rows.sum(-1)), strict=True):

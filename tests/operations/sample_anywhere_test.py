@@ -12,6 +12,7 @@ from jax import P
 import jaxlp
 from jaxlp._core.sharding import partitioning
 from tests import oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.operations import tools_test
 from tests.operations.meshes import ShardingTestCase, make_mesh
 from tests.support import BF16, F32
@@ -123,7 +124,11 @@ class SampleToolsTest(SampleTestCase):
             return jax.lax.fori_loop(0, 5 if loop == "scan" else ids[0], step, ids)
 
         head = jax.ShapeDtypeStruct((50257, 768), BF16)
-        compiled = jax.jit(decode).lower(jax.random.key(0), np.ones(8, np.int32), head).compile()
+        compiled = (
+            jax.jit(decode)
+            .lower(jax.random.key(0), np.ones(8, np.int32), head)
+            .compile(AS_FOR_USERS)
+        )
         self.assertNotRegex(compiled.as_text(), r" sort\(|callback")
         if support.product_kernels():
             self.assertLess(compiled.memory_analysis().temp_size_in_bytes, head.size // 4)

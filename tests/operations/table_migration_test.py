@@ -10,6 +10,7 @@ from jax import P
 import jaxlp
 from jaxlp import Table, optim
 from tests import support, table_oracle
+from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
 from tests.support import BF16, F32
 
@@ -112,6 +113,25 @@ class MigrationTest(support.TestCase):
             if shape[1:] == (8,):
                 self.assertTrue(array.sharding.is_equivalent_to(sharding(array), 2), array.sharding)
 
+    def test_a_new_width_follows_a_table_that_is_split(self):
+        old = jaxlp.TableSet({"item": (100, 16), "bias": (6000, 1)}, optimizer=ADAM)
+        new = jaxlp.TableSet(old.shapes | {"new": (50, 32)}, optimizer=ADAM)
+        with jax.set_mesh(make_mesh("explicit")):
+            state = old.init(jax.random.key(0), P(None, "x"))
+            found = new.to_arrays(new.migrate(old, state, jax.random.key(1)))
+        self.assertEqual(found["new"].sharding.spec, P(None, "x"))
+
+    def test_rows_stay_split_over_an_explicit_and_an_auto_axis(self):
+        mesh = make_mesh("mixed")
+        new = jaxlp.TableSet(OLD.shapes | {"added": (3000, 8)}, optimizer=ADAM)
+        with jax.set_mesh(mesh):
+            state = OLD.init(jax.random.key(0), P((*mesh.explicit_axes, *mesh.auto_axes)))
+            migrate = functools.partial(new.migrate, OLD, key=jax.random.key(1))
+            kept = state, migrate(state), jax.jit(migrate)(state)["tables"]
+        for array in jax.tree.leaves(kept):
+            if array.ndim:
+                self.assertEqual(array.sharding.shard_shape(array.shape)[0], len(array) // 4)
+
     @parameterized.product(kind=["auto", "explicit"], spec=[P(), P(XY), P(None, XY)])
     def test_a_device_holds_at_most_three_times_its_share(self, kind, spec):
         old = jaxlp.TableSet({"b": (10**6, 64), "c": (10**5, 64)}, optimizer=optim.adam(0.1))
@@ -120,7 +140,9 @@ class MigrationTest(support.TestCase):
         types = jax.eval_shape(old.init, key)
         with jax.set_mesh(make_mesh(kind)):
             state = jax.tree.map(lambda x: x.update(sharding=spec if x.ndim else P()), types)
-            compiled = jax.jit(functools.partial(new.migrate, old)).lower(state, key).compile()
+            compiled = (
+                jax.jit(functools.partial(new.migrate, old)).lower(state, key).compile(AS_FOR_USERS)
+            )
         share = 1.11e6 * 64 * (BF16.itemsize + 2 * F32.itemsize) / (4 if spec else 1)
         memory = compiled.memory_analysis()
         self.assertLess(memory.argument_size_in_bytes, share)

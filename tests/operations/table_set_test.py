@@ -16,6 +16,7 @@ import jaxlp
 from jaxlp import Bags, optim
 from jaxlp._core import backends
 from tests import hlo, oracle, support, table_oracle
+from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
 from tests.support import BF16, F32
 
@@ -167,7 +168,7 @@ class CostTest(support.TestCase):
                 return jax.lax.cond(pooled["t0"][0, 0] < 9, update, lambda state: state, state)
             return update(state)
 
-        compiled = jax.jit(step, donate_argnums=0).lower(state, batch).compile()
+        compiled = jax.jit(step, donate_argnums=0).lower(state, batch).compile(AS_FOR_USERS)
         calls = re.findall(r'custom_call_target="jaxlp_(\w+?)(?:_on_cpu)?"', compiled.as_text())
         self.assertCountEqual(calls, 2 * ["pool_rows", "step_rows"])
         # A row of either width for each id would take over 128 bytes.
@@ -185,12 +186,12 @@ class CostTest(support.TestCase):
         is_old = jax.__version_info__ < (0, 12)
         options = {"xla_cpu_copy_insertion_use_region_analysis": True} if is_old else None
         jitted = jax.jit(step, donate_argnums=0, compiler_options=options)
-        compiled = jitted.lower(state, batch, batch).compile()
+        compiled = jitted.lower(state, batch, batch).compile(AS_FOR_USERS)
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**20)
 
     def test_init_needs_no_scratch_of_a_tables_size(self):
         tables = jaxlp.TableSet({"t": (10**7, 64)}, optimizer=optim.adam(0.1))
-        compiled = jax.jit(tables.init).lower(jax.random.key(0)).compile()
+        compiled = jax.jit(tables.init).lower(jax.random.key(0)).compile(AS_FOR_USERS)
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 10**7 * 16)
 
     def test_features_share_one_dense_gradient(self):
@@ -199,7 +200,7 @@ class CostTest(support.TestCase):
         state = jax.eval_shape(tables.init, jax.random.key(0))
         gradient = jax.grad(lambda x, batch: loss_of(tables.lookup({"tables": x}, batch)))
         batch = dict.fromkeys(features, np.zeros((32, 2), np.int32))
-        compiled = jax.jit(gradient).lower(state["tables"], batch).compile()
+        compiled = jax.jit(gradient).lower(state["tables"], batch).compile(AS_FOR_USERS)
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**22)
 
 
@@ -210,7 +211,7 @@ class ManyTablesTest(support.TestCase):
     TABLES = jaxlp.TableSet(SHAPES, optimizer=optim.sgd(0.5), rounding="nearest")
 
     def run_without_fusions(self, function, *arguments):
-        compiled = jax.jit(function).lower(*arguments).compile()
+        compiled = jax.jit(function).lower(*arguments).compile(AS_FOR_USERS)
         if jax.default_backend() == "cpu" and "jaxlp_set_rows" in backends.cpu.handlers:
             self.assertLess(compiled.as_text().count(" fusion("), 10)
         return compiled(*arguments)

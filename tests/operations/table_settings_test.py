@@ -12,6 +12,7 @@ from jax import P
 import jaxlp
 from jaxlp import Bags, Table, optim
 from tests import hlo, oracle, support, table_oracle
+from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
 from tests.support import BF16, F16, F32
 
@@ -212,7 +213,7 @@ class ClippingTest(support.TestCase):
         tables = jaxlp.TableSet({"t": (10**7, 128)}, optimizer=optim.sgd(1))
         ids = np.zeros((2**10, 2**8), np.int32)
         inputs = {"t": Bags(ids, None, F32.type(ids))}, {"t": np.zeros((len(ids), 128), F32)}
-        compiled = jax.jit(tables.gradient_norm).lower(*inputs).compile()
+        compiled = jax.jit(tables.gradient_norm).lower(*inputs).compile(AS_FOR_USERS)
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, ids.size * 64)
 
     @parameterized.product(kind=["auto", "explicit"], width=[8, 3])

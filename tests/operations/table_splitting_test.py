@@ -12,6 +12,7 @@ import jaxlp
 from jaxlp import optim
 from jaxlp._core.sharding.signature import Shard
 from tests import support, table_oracle
+from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
 from tests.rows.table_not_finite_test import BATCH, ROWS, NotFiniteTestCase
 from tests.support import BF16, F16, F32
@@ -120,8 +121,8 @@ class ConversionTest(support.TestCase):
             state = {"tables": {group[0]: group[1].update(sharding=spec)}}
             arrays = {"t": jax.ShapeDtypeStruct((rows, 128), BF16, sharding=table_spec)}
             programs = [
-                jax.jit(tables.to_arrays).lower(state).compile(),
-                jax.jit(tables.from_arrays).lower(arrays).compile(),
+                jax.jit(tables.to_arrays).lower(state).compile(AS_FOR_USERS),
+                jax.jit(tables.from_arrays).lower(arrays).compile(AS_FOR_USERS),
             ]
         for program in programs:
             self.assertEqual(support.kernels_in(program.as_text()), {"gather", "set_rows"})
@@ -219,7 +220,9 @@ class StepTest(NotFiniteTestCase):
         with jax.set_mesh(make_mesh(kind)):
             state = jax.tree.map(lambda x: x.update(sharding=P(*(None, XY)[: x.ndim])), state)
             update = jax.jit(tables.update, donate_argnums=0)
-            compiled = update.lower(state, BATCH, {"t": np.ones((ROWS + 1, 64), F32)}).compile()
+            compiled = update.lower(state, BATCH, {"t": np.ones((ROWS + 1, 64), F32)}).compile(
+                AS_FOR_USERS
+            )
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**21)
         self.assertNotRegex(compiled.as_text(), r"\[10000896\S* copy\(")
 

@@ -13,7 +13,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxlp
-from tests import docs_test, hlo, support
+from tests import compiler, docs_test, hlo, support
 from tests.operations import steps
 from tests.operations.steps import array, bytes_sent, compiled_gradients
 
@@ -160,7 +160,7 @@ def sent_on_256_devices(kind):
 
 
 def work(kind):
-    jax.config.update("jax_disable_most_optimizations", True)
+    compiler.set_quick(True)
     print("found:", json.dumps([large_cases(kind), sent_on_256_devices(kind)]))
 
 

@@ -11,6 +11,7 @@ from absl.testing import absltest, parameterized
 import jaxlp
 from jaxlp._core import backends
 from tests import oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.support import BF16, F32
 
 MIB = 2**20
@@ -19,7 +20,7 @@ ON_EMULATOR = backends.cpu.variant == "emulator"
 
 
 def compiled(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile()
+    return jax.jit(function).lower(*arguments).compile(AS_FOR_USERS)
 
 
 def scratch(program):
@@ -103,7 +104,7 @@ class CostsTest(support.TestCase):
         counts = (10**7 if has_kernel else 2 * 10**5), 10**5
         table, values = (jax.ShapeDtypeStruct((rows, 16), F32) for rows in counts)
         write = jax.jit(jaxlp.set_rows, donate_argnums=0)
-        program = write.lower(table, np.zeros(10**5, np.int32), values).compile()
+        program = write.lower(table, np.zeros(10**5, np.int32), values).compile(AS_FOR_USERS)
         self.assertNotRegex(program.as_text(), r"jaxlp_distinct| sort\(")
         self.assertLess(scratch(program), 2 * MIB)
 

@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.support import APIS, BF16, DTYPES, F32
 
 MODES = ("sum", "mean", "max", "sqrtn")
@@ -227,7 +228,11 @@ class EmbeddingBagTest(support.TestCase):
             return jax.grad(lambda *x: (pool(*x) ** 2).sum(), (0, 1))(table, weights)
 
         shapes = ((1000, 256), BF16), ((64, 4096), np.int32), ((64, 4096), F32)
-        compiled = jax.jit(step).lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes)).compile()
+        compiled = (
+            jax.jit(step)
+            .lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes))
+            .compile(AS_FOR_USERS)
+        )
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 64 * 4096 * 256 * 2 / 4)
 
     @parameterized.product(api=APIS, offsets=[None, [0, 3]])

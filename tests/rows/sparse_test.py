@@ -8,6 +8,7 @@ from absl.testing import absltest, parameterized
 import jaxlp
 from jaxlp._core import backends
 from tests import oracle, support
+from tests.compiler import AS_FOR_USERS
 from tests.support import APIS, BF16, DTYPES, F16, F32
 
 
@@ -227,7 +228,9 @@ def step_that_sets(table, ids, key):
 
 class InPlaceTest(support.TestCase):
     def check(self, function, table, *arguments):
-        compiled = jax.jit(function, donate_argnums=0).lower(table, *arguments).compile()
+        compiled = (
+            jax.jit(function, donate_argnums=0).lower(table, *arguments).compile(AS_FOR_USERS)
+        )
         memory = compiled.memory_analysis()
         self.assertLess(memory.temp_size_in_bytes, 4 * 2**20)
         self.assertEqual(memory.alias_size_in_bytes, table.size * table.dtype.itemsize)
