@@ -22,7 +22,8 @@ class Fiber {
       : entry_(entry), stack_(new char[kStackBytes]), bottom_(stack_.get()), bytes_(kStackBytes) {}
 
   // `this` must be the running fiber. Returns when another switches back.
-  __attribute__((noinline)) void SwitchTo(Fiber& next) {
+  // ASan would take `Leave` for the end of this stack, and clear all of its poison at each switch.
+  __attribute__((noinline, no_sanitize_address)) void SwitchTo(Fiber& next) {
     if (__builtin_setjmp(resume_) == 0) Leave(*this, next);
     Arrive();
   }
