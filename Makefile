@@ -3,7 +3,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/build/venv/bin
 TOOLS := $(CURDIR)/build/tools/bin
-PYTEST := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache $(BIN)/python -m pytest --numprocesses=auto
+# Each core has a process of tests, so more threads for NumPy would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/jax-cache \
+  $(BIN)/python -m pytest --numprocesses=auto
 CUDA_PYTEST := JAX_PLATFORMS=cpu JAXLP_TEST_CUDA=$$(ls $(CURDIR)/build/cmake/every-card/_cuda*.so) $(PYTEST)
 
 CMAKE := $(TOOLS)/cmake
