@@ -110,7 +110,8 @@ def _for_kept_tokens(function: Callable[..., Any], kept: Array, inputs: list[Arr
 def _z(logits: AnyLogits, tokens: Tokens) -> Array:
     """Whole rows, without their padding."""
     classes, shaping = logits.classes, logits.shaping
-    x = whole_rows(_all_classes(logits, tokens.kept))[..., : classes.total]
+    x = _with_masks(_all_classes(logits, tokens.kept), logits, tokens.kept)
+    x = whole_rows(x)[..., : classes.total]
     finite = jnp.where(x == -jnp.inf, 0, x)
     if shaping.softcap is None:
         return jnp.where(x == -jnp.inf, x, finite * shaping.scale)
@@ -254,8 +255,21 @@ def whole_rows(array: Array) -> Array:
 
 
 def _all_classes(logits: AnyLogits, kept: Array) -> Array:
-    """Every device's logits with their masks, before their scale and cap."""
-    x = logits.classes.gathered(_unshaped(logits, kept), axis=-1)
+    """Every device's logits, before their masks, scale and cap."""
+    return logits.classes.gathered(_unshaped(logits, kept), axis=-1)
+
+
+def _masked_or_nan(logits: AnyLogits, kept: Array) -> Array:
+    """A row in which the masks leave no class is NaN, and so is its gradient."""
+    unmasked = _all_classes(logits, kept)
+    x = _with_masks(unmasked, logits, kept)
+    is_real = columns(x) < logits.classes.total
+    is_empty = resharded(kept, spec_of(x)[:-1]) & ~(is_real & (x != -jnp.inf)).any(-1)
+    is_sound = ~(is_empty[..., None] & is_real)
+    return jnp.where(is_sound, x, nan_unless(is_sound, resharded(unmasked, spec_of(x))))
+
+
+def _with_masks(x: Array, logits: AnyLogits, kept: Array) -> Array:
     if logits.masks is None:
         return x
     x = whole_rows(x)
@@ -316,7 +330,7 @@ class _Softmax(NamedTuple):
 def plain_softmax(logits: AnyLogits, tokens: Tokens) -> _Softmax:
     """It is measured from the largest logit, whose own term in the sum is then exactly 1, so that
     results near zero keep their digits. In a confident row, so do their derivatives."""
-    x = _all_classes(logits, tokens.kept)
+    x = _masked_or_nan(logits, tokens.kept)
     masked = (x == -jnp.inf) | (columns(x) >= logits.classes.total)
     x = jnp.where(masked, 0, x)
     scale = logits.shaping.scale

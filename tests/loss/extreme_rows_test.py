@@ -1,4 +1,4 @@
-"""Rows of logits that are very long, and rows whose masked classes have no weight."""
+"""Rows of logits that are very long, and rows in which many or all classes are masked."""
 
 import functools
 
@@ -66,6 +66,21 @@ class ExtremeRowsTest(support.TestCase):
         tangent = np.ones_like(logits)
         tangent[0, label] = 0
         self.check_among_many(logits, label, tangent)
+
+    @parameterized.product(api=support.APIS, by=["logits", "excluded"])
+    def test_row_with_no_class_left_has_a_gradient_of_nan(self, api, by):
+        """Its padding and the other rows keep theirs."""
+        logits = np.zeros((3, 3), F32)
+        excluded = np.int32([[0, 1], [0, 1], [-1, -1]]) if by == "excluded" else None
+        if by == "logits":
+            logits[:2, :2] = -np.inf
+
+        def loss(x):
+            source = jaxlp.Logits(x, num_classes=2, excluded=excluded)
+            return api.cross_entropy(source, [0, -100, 0], reduction="sum")
+
+        expected = [[np.nan, np.nan, 0], [0, 0, 0], [-0.5, 0.5, 0]]
+        self.assert_same(jax.jit(jax.grad(loss))(logits), expected)
 
     def test_smoothing_skips_a_masked_class_of_weight_zero(self):
         logits = np.array([[-np.inf, 0, 1]], F32)

@@ -87,7 +87,7 @@ class FisherProductTest(support.TestCase):
         logits = np.array([[0, 0], [np.nan, 0], [np.inf, 0], [-np.inf, -np.inf]], F32)
         found = api.fisher_product(logits, np.tile(F32.type([1, 0]), (4, 1)), reduction="sum")
         self.assert_close(found[0], [0.25, -0.25])
-        self.assertTrue(np.isnan(found[1:3]).any(-1).all())
+        self.assertTrue(np.isnan(found[1:]).any(-1).all())
 
     @parameterized.parameters(False, True)
     def test_it_is_its_own_transpose(self, from_head):
