@@ -79,11 +79,10 @@ def fisher_product(
 @compiled()
 def _product(tokens: Tokens) -> AnyLogits:
     if isinstance(tokens.logits, Dense):
-        return dataclasses.replace(tokens.logits, values=_of_arrays(tokens))
+        return dataclasses.replace(tokens.logits, values=_sloped(_of_arrays(tokens), tokens))
     return _in_the_loop(tokens)
 
 
-@jax.custom_jvp
 def _of_arrays(tokens: Tokens) -> Array:
     unscaled, query = tokens.for_softmax(around_top=True)
     logits, tangent = unscaled.sides
@@ -93,12 +92,23 @@ def _of_arrays(tokens: Tokens) -> Array:
     return _in_rows(logits.as_operand().masked(), direction, query, weights)
 
 
-@functools.partial(_of_arrays.defjvp, symbolic_zeros=True)
-def _of_arrays_jvp(primals: tuple[Tokens], tangents: tuple[Tokens]) -> tuple[Array, Array]:
+@jax.custom_jvp
+def _sloped(product: Array, tokens: Tokens) -> Array:
+    """The product, with the loop's derivatives.
+
+    It is found outside, because jax 0.12 cannot transpose a `jvp` that is inside a `custom_jvp`.
+    """
+    return product
+
+
+@functools.partial(_sloped.defjvp, symbolic_zeros=True)
+def _sloped_jvp(
+    primals: tuple[Array, Tokens], tangents: tuple[Array, Tokens]
+) -> tuple[Array, Array]:
     """Third derivatives have no kernels. In chunks, their stand-ins take little room."""
-    (tokens,), (d_tokens,) = primals, nonzero(tangents)
+    (product, tokens), (_, d_tokens) = primals, nonzero(tangents)
     _, slope = jvp_of(_in_the_loop, tokens, d_tokens)
-    return _of_arrays(tokens), slope.rows
+    return _sloped(product, tokens), slope.rows
 
 
 def _in_the_loop(tokens: Tokens) -> AnyLogits:
