@@ -17,7 +17,6 @@ import jaxlp
 from examples import text, training
 from examples.transformer import TABLE, Params, Transformer
 
-HELD_OUT = 10  # The last of so many parts of the text.
 HELD_OUT_BATCHES = 50
 
 
@@ -80,10 +79,7 @@ def evaluate(run: Run, tables: jaxlp.TableSet, state: State, batch: Array) -> Ar
 
 def compare(run: Run, params: Params, ids: np.ndarray, rows: int) -> None:
     """Both start as the same function, since the new table starts from zeros."""
-    needed = HELD_OUT * (run.length + 1)
-    if len(ids) < needed:
-        raise SystemExit(f"The text has {len(ids)} tokens; this needs at least {needed}.")
-    parts = np.split(ids, [len(ids) - len(ids) // HELD_OUT])
+    parts = text.hold_out_a_tenth(ids, run.length)
     table = jaxlp.Table(rows, params[TABLE].shape[1], init_std=0)
     optimizer = jaxlp.optim.adam(run.rate, row_wise=True)
     sets = {
@@ -117,4 +113,4 @@ def _trained(
         jax.block_until_ready(advance())
     losses = (float(evaluate(run, tables, state, next(held_out))) for _ in range(HELD_OUT_BATCHES))
     quality = f"held-out loss {statistics.fmean(losses):.3f}"
-    return f"{quality}, {training.described(compiled, advance, repeats=9)}"
+    return f"{quality}, {training.cost_of_call(compiled, advance, repeats=9)}"

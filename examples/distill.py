@@ -44,11 +44,6 @@ def plain_divergence(student: jaxlp.Logits, teacher: jaxlp.Logits) -> Array:
     return (jnp.exp(log_teacher) * (log_teacher - log_student)).sum(-1).mean()
 
 
-def without_repeats(corpus: str) -> str:
-    """Keeps the first copy of each paragraph, so that none is both trained on and held out."""
-    return "\n\n".join(dict.fromkeys(corpus.split("\n\n")))
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     text.add_file_argument(parser)
@@ -62,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    corpus = without_repeats(text.read(arguments.file))
+    corpus = text.without_repeats(text.read(arguments.file))
     params, student_heads, encode = gpt2.load(arguments.student)
     teacher, teacher_heads, teacher_encode = gpt2.load(arguments.teacher)
     gpt2.check_length(arguments.length, params)
@@ -70,15 +65,13 @@ def main() -> None:
     ids = encode(corpus)
     if not np.array_equal(ids, teacher_encode(corpus)):
         raise SystemExit("The student and the teacher must have the same tokenizer.")
-    if len(ids) < (least := 10 * (arguments.length + 1)):
-        raise SystemExit(f"The text has {len(ids)} tokens; holding a tenth out needs {least}.")
 
     batches, unseen = (
         (
             Batch(window[:, :-1], teacher)  # The teacher takes the place of the labels.
             for window in text.batches(part, arguments.batch, arguments.length)
         )
-        for part in np.split(ids, [len(ids) * 9 // 10])
+        for part in text.hold_out_a_tenth(ids, arguments.length)
     )
     held_out = list(itertools.islice(unseen, arguments.held_out_batches))
     ours = Distillation(Transformer(student_heads, DTYPE), Transformer(teacher_heads, DTYPE))

@@ -62,7 +62,7 @@ def compare(policy: Policy, prompts: np.ndarray, batch: Batch, repeats: int) -> 
     for name, each in (("jaxlp", policy), ("plain JAX", plain)):
         generate = jax.jit(each.generate).lower(*inputs).compile()
         call = functools.partial(generate, *inputs)
-        print(f"{name:10}generates in {training.described(generate, call, repeats, 'batch')}")
+        print(f"{name:10}generates in {training.cost_of_call(generate, call, repeats, 'batch')}")
         step = training.make_step(Grpo(each).loss, RATE)
         print(f"{name:10}trains in    {training.cost(step, batch.reference, batch, repeats)}")
 

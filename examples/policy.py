@@ -64,10 +64,11 @@ class Policy:
 
 @dataclasses.dataclass(frozen=True)
 class PlainPolicy(Policy):
-    """The same in plain JAX, which makes all the logits and takes the kept ones from them."""
+    """The same in plain JAX. It draws from all the logits, and gathers the kept rows to train."""
 
     def draw(self, key: Array, hidden: Array, table: Array) -> Completions:
-        top, classes = jax.lax.top_k(_logits(hidden, table), min(MAX_KEPT, len(table)))
+        logits = jnp.einsum("bd,vd->bv", hidden, table, preferred_element_type=jnp.float32)
+        top, classes = jax.lax.top_k(logits, min(MAX_KEPT, len(table)))
         probabilities = jax.nn.softmax(top)
         survives = jnp.cumsum(probabilities, -1) - probabilities < TOP_P
         log_probs = jax.nn.log_softmax(jnp.where(survives, top, -jnp.inf))
@@ -76,14 +77,10 @@ class PlainPolicy(Policy):
         return Completions(_at(classes, places), _at(log_probs, places), kept)
 
     def score(self, hidden: Array, table: Array, kept: Array, places: Array) -> tuple[Array, Array]:
-        logits = jnp.take_along_axis(_logits(hidden, table), kept, -1)
+        rows = table[kept].astype(hidden.dtype)
+        logits = jnp.einsum("btd,btkd->btk", hidden, rows, preferred_element_type=jnp.float32)
         log_probs = jnp.where(kept >= 0, jax.nn.log_softmax(logits, where=kept >= 0), 0)
         return _at(log_probs, places), -(jnp.exp(log_probs) * log_probs).sum(-1)
-
-
-def _logits(hidden: Array, table: Array) -> Array:
-    table = table.astype(hidden.dtype)
-    return jnp.einsum("...d,vd->...v", hidden, table, preferred_element_type=jnp.float32)
 
 
 def _at(array: Array, places: Array) -> Array:

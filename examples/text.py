@@ -23,7 +23,8 @@ def read(path: pathlib.Path | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
-        return "\n".join(topics[name] for name in sorted(topics))
+        # Some topics contain others whole.
+        return without_repeats("\n".join(topics[name] for name in sorted(topics)))
     try:
         text = path.read_text(encoding="utf-8-sig")  # Drops a byte-order mark, if there is one.
     except OSError as error:
@@ -37,6 +38,11 @@ def read(path: pathlib.Path | None) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def without_repeats(text: str) -> str:
+    """Keeps the first copy of each paragraph, so that none is both trained on and held out."""
+    return "\n\n".join(dict.fromkeys(text.split("\n\n")))
+
+
 def words(text: str) -> list[str]:
     return re.findall(r"\w+|[^\w\s]", text)
 
@@ -47,6 +53,13 @@ def encode(text: str, most: int = 16384) -> tuple[np.ndarray, int]:
     ranked = collections.Counter(tokens).most_common(most - 1)
     ids = {word: rank for rank, (word, _) in enumerate(ranked)}
     return np.array([ids.get(token, len(ids)) for token in tokens], np.int32), len(ids) + 1
+
+
+def hold_out_a_tenth(ids: np.ndarray, length: int) -> list[np.ndarray]:
+    """The ids to train on and the last tenth, each with room for a window of `batches`."""
+    if len(ids) < (least := 10 * (length + 1)):
+        raise SystemExit(f"The text has {len(ids)} tokens; holding a tenth out needs {least}.")
+    return np.split(ids, [len(ids) - len(ids) // 10])
 
 
 def batches(ids: np.ndarray, size: int, length: int, seed: int = 0) -> Iterator[np.ndarray]:

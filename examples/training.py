@@ -67,11 +67,11 @@ def cost(step: Any, params: Params, batch: Any, repeats: int = 9) -> str:
         state, _ = compiled(state, batch)
         return state
 
-    return described(compiled, advance, repeats)
+    return cost_of_call(compiled, advance, repeats)
 
 
-def described(compiled: Any, call: Callable[[], Any], repeats: int, unit: str = "step") -> str:
-    """The same for any program that `call` runs."""
+def cost_of_call(compiled: Any, call: Callable[[], Any], repeats: int, unit: str = "step") -> str:
+    """The median time of `call`, and the peak memory that the compiler plans for `compiled`."""
     seconds = []
     for _ in range(repeats):
         begin = time.perf_counter()

@@ -57,9 +57,9 @@ class Transformer:
     def loss(self, params: Params, batch: Array) -> Array:
         return self.score(self.hidden(params, batch[:, :-1]), params[TABLE], batch[:, 1:])
 
-    def logits(self, params: Params, ids: Array, start: int = 0) -> jaxlp.Logits:
-        """Those of the positions from `start` on. Nothing is multiplied by the table yet."""
-        return jaxlp.Logits(self.hidden(params, ids)[:, start:], params[TABLE])
+    def logits(self, params: Params, ids: Array) -> jaxlp.Logits:
+        """Nothing is multiplied by the table yet."""
+        return jaxlp.Logits(self.hidden(params, ids), params[TABLE])
 
     def hidden(self, params: Params, ids: Array) -> Array:
         hidden, _ = self.extend(params, ids)
