@@ -59,10 +59,11 @@ def _ragged(table: torch.Tensor, ids: torch.Tensor) -> Workload:
 
 
 def _torch_gradient(
-    table: torch.Tensor, ids: torch.Tensor, cotangent: torch.Tensor, sparse: bool = False
-) -> torch.Tensor:
+    table: torch.Tensor, ids: torch.Tensor, cotangent: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     leaf = table.detach().requires_grad_()
-    return torch.autograd.grad(_pool(ids, leaf, sparse=sparse), leaf, cotangent)[0]
+    pooled = _pool(ids, leaf)
+    return pooled.detach(), *torch.autograd.grad(pooled, leaf, cotangent)
 
 
 def _gradient(table: torch.Tensor, ids: torch.Tensor) -> Workload:
@@ -81,7 +82,7 @@ def _gradient(table: torch.Tensor, ids: torch.Tensor) -> Workload:
         "JAX": both(_plain),
         "JAX in f32": both(lambda t, i: _plain(t.astype(jnp.float32), i).astype(t.dtype)),
     }
-    exact = _torch_gradient(table.double(), ids, cotangent.double())
+    _, exact = _torch_gradient(table.double(), ids, cotangent.double())
     least_bytes = _forward(table, ids).least_bytes + cotangent.nbytes + table.nbytes
     return Workload(
         [table, ids, cotangent], least_bytes, exact, in_jax, {"PyTorch": _torch_gradient}

@@ -12,7 +12,7 @@ import torch
 
 import jaxlp
 from bench import post_training, workload
-from bench.linear_in_jax import GPT2_HEAD
+from bench.linear_in_jax import GPT2_HEAD, f32_logits
 from bench.workload import DEVICE, Function, Suite, Workload
 
 _TOKENS = 1, 8, 64
@@ -21,9 +21,7 @@ _K = 50
 # The plain products. On a CPU, XLA widens the whole head for some of them and not for others.
 _IN_JAX: dict[str, Function] = {
     "JAX": lambda hidden, head: jnp.dot(hidden, head.T, preferred_element_type=jnp.float32),
-    "JAX with einsum": functools.partial(
-        jnp.einsum, "td,vd->tv", preferred_element_type=jnp.float32
-    ),
+    "JAX with einsum": f32_logits,
 }
 
 
@@ -70,14 +68,12 @@ def _top(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
     )
 
 
-def _workload(build: Function, tokens: int, depth: int, classes: int) -> Workload:
-    return build(workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5))
-
-
 def suite() -> Suite:
     name = "few tokens, {}, {} x {} x {}".format
     return {
-        name(job, tokens, *GPT2_HEAD): functools.partial(_workload, build, tokens, *GPT2_HEAD)
+        name(job, tokens, *GPT2_HEAD): functools.partial(
+            workload.on_a_head, build, tokens, *GPT2_HEAD
+        )
         for job, build in (("logits", _dense), (f"top {_K}", _top))
         for tokens in _TOKENS
     }

@@ -14,7 +14,7 @@ import torch
 
 import jaxlp
 from bench import workload
-from bench.linear_in_jax import GPT2_HEAD
+from bench.linear_in_jax import GPT2_HEAD, f32_logits
 from bench.published import BY_SORT, PRODUCT_ALONE
 from bench.workload import Function, Suite, Workload
 
@@ -139,14 +139,11 @@ def _of_array(cut: str, deviation: float) -> Workload:
 
 
 def _of_head(cut: str, tokens: int) -> Workload:
-    depth, classes = GPT2_HEAD
-    head = workload.normal(classes, depth, scale=_DEVIATIONS["peaked"] * depth**-0.5)
-    in_jax = functools.partial(jnp.einsum, "td,vd->tv", preferred_element_type=jnp.float32)
-
     def in_torch(hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
         return (hidden @ head.T).float()
 
-    return _workload(cut, [workload.normal(tokens, depth), head], in_jax, in_torch)
+    inputs = workload.hidden_and_head(tokens, *GPT2_HEAD, _DEVIATIONS["peaked"])
+    return _workload(cut, inputs, f32_logits, in_torch)
 
 
 def suite() -> Suite:

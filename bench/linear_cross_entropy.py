@@ -51,7 +51,7 @@ def _liger_peers() -> dict[str, Function]:
 def _workload(
     mode: str, tokens: int, depth: int, classes: int, ignored: int, against_torch: bool
 ) -> Workload:
-    point = [workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5)]
+    point = workload.hidden_and_head(tokens, depth, classes)
     labels = workload.draw_ids("uniform", classes, tokens)
     labels[:ignored] = -100
     tangent = [] if mode == "gradients" else [x + x.roll(1, 0) for x in point]

@@ -18,6 +18,10 @@ PEERS_CHUNK_SIZE = {"cpu": 512, "cuda": 4096}
 _SMALLEST_CHUNK = 128
 
 
+def f32_logits(hidden: jax.Array, head: jax.Array) -> jax.Array:
+    return jnp.einsum("td,vd->tv", hidden, head, preferred_element_type=jnp.float32)
+
+
 def _summed(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
     losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, labels)
     return jnp.where(labels < 0, 0, losses).sum(dtype=jnp.float32)
@@ -27,8 +31,18 @@ def plain(hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
     return _summed(hidden, head, labels) / (labels >= 0).sum()
 
 
-def in_f32(loss: Loss, hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
-    return loss(hidden.astype(jnp.float32), head.astype(jnp.float32), labels)
+def in_f32(function: Function) -> Function:
+    """The function with its bf16 arguments widened first."""
+    return lambda *inputs: function(
+        *(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in inputs)
+    )
+
+
+def plain_peers(function: Function, device: str) -> dict[str, Function]:
+    """On a CPU, f32 may be the faster."""
+    if device == "cpu":
+        return {"JAX": function, "JAX in f32": in_f32(function)}
+    return {"JAX": function}
 
 
 def _mapped(device: str, hidden: jax.Array, head: jax.Array, labels: jax.Array) -> jax.Array:
@@ -41,14 +55,11 @@ def _mapped(device: str, hidden: jax.Array, head: jax.Array, labels: jax.Array) 
 
 def losses(device: str) -> dict[str, Loss]:
     """The contenders on "cpu" or "cuda", by name."""
-    found: dict[str, Loss] = {
+    return {
         "jaxlp": jaxlp.linear_cross_entropy,
-        "JAX": plain,
+        **plain_peers(plain, device),
         "JAX with lax.map": functools.partial(_mapped, device),
     }
-    if device == "cpu":
-        found["JAX in f32"] = functools.partial(in_f32, plain)
-    return found
 
 
 def differentiated(mode: str, loss: Function, jvp: Function, grad: Function) -> Function:

@@ -10,6 +10,7 @@ import torch
 import jaxlp
 from bench import liger, post_training, workload
 from bench.formulas import IN_JAX
+from bench.linear_in_jax import GPT2_HEAD, plain_peers
 from bench.post_training import K, policy_loss
 from bench.workload import DEVICE, Function, Suite, Workload
 
@@ -65,7 +66,7 @@ def _mapped_log_probs(hidden: jax.Array, head: jax.Array, ids: jax.Array) -> Any
     return _in_chunks(lambda x, y: _plain_log_probs(x, head, y), hidden, ids)
 
 
-LOG_PROBS_IN_JAX = {"JAX": _plain_log_probs, "JAX with lax.map": _mapped_log_probs}
+LOG_PROBS_IN_JAX = {**plain_peers(_plain_log_probs, DEVICE), "JAX with lax.map": _mapped_log_probs}
 
 
 def _log_probs(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
@@ -106,7 +107,7 @@ def _jsd(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
     return _with_gradients(
         [hidden, head, teacher_hidden, teacher_head],
         exact_gradient(oracle, head, hidden, teacher_hidden),
-        {"jaxlp": fused, "JAX": plain, "JAX with lax.map": mapped},
+        {"jaxlp": fused, **plain_peers(plain, DEVICE), "JAX with lax.map": mapped},
         liger.linear_jsd,
         products=4,
     )
@@ -127,23 +128,21 @@ def _top(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
         [hidden, head],
         hidden.nbytes + head.nbytes,
         exact,
-        {"jaxlp": fused, "JAX": plain, "JAX with lax.map": mapped},
+        {"jaxlp": fused, **plain_peers(plain, DEVICE), "JAX with lax.map": mapped},
         flops=2 * len(hidden) * head.numel(),
     )
 
 
-def _workload(build: Function, tokens: int, depth: int, classes: int) -> Workload:
-    return build(workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5))
-
-
 def suite() -> Suite:
-    sizes = (512 if DEVICE == "cpu" else 8192), 768, 50257
+    sizes = (512 if DEVICE == "cpu" else 8192), *GPT2_HEAD
     jobs = {
         "log-probs, entropy and gradients": _log_probs,
         "JSD and gradients": _jsd,
         f"top {K}": _top,
     }
     return {
-        "linear {}, {} x {} x {}".format(name, *sizes): functools.partial(_workload, build, *sizes)
+        "linear {}, {} x {} x {}".format(name, *sizes): functools.partial(
+            workload.on_a_head, build, *sizes
+        )
         for name, build in jobs.items()
     }

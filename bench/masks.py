@@ -12,19 +12,15 @@ import torch
 
 import jaxlp
 from bench import post_training, workload
-from bench.linear_in_jax import GPT2_HEAD
+from bench.linear_in_jax import GPT2_HEAD, f32_logits
 from bench.published import BY_LOG_PROBS, UNMASKED
 from bench.workload import DEVICE, Function, Suite, Workload
 
 _EXCLUDED, _K, _TAKEN = 1000, 100, 64
 
 
-def _arrays(tokens: int, depth: int, classes: int) -> list[torch.Tensor]:
-    return [workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5)]
-
-
 def _without(excluded: jax.Array, hidden: jax.Array, head: jax.Array) -> jax.Array:
-    logits = jnp.einsum("td,vd->tv", hidden, head, preferred_element_type=jnp.float32)
+    logits = f32_logits(hidden, head)
     return logits.at[jnp.arange(len(hidden))[:, None], excluded].set(-jnp.inf)
 
 
@@ -48,7 +44,7 @@ def _linear_gradients(tokens: int, depth: int, classes: int) -> Workload:
     def unmasked(hidden: Any, head: Any, *_: Any) -> jax.Array:
         return jaxlp.linear_cross_entropy(hidden, head, labels)
 
-    hidden, head = _arrays(tokens, depth, classes)
+    hidden, head = workload.hidden_and_head(tokens, depth, classes)
     allowed = workload.draw_ids("uniform", 2**31, tokens, -(-classes // 32)).int() | 1
     excluded = 1 + workload.draw_ids("uniform", classes - 1, tokens, _EXCLUDED)
     bits = (allowed[..., None] >> torch.arange(32, device=DEVICE).int()).flatten(1)[:, :classes] & 1
@@ -77,7 +73,7 @@ def _search(tokens: int, depth: int, classes: int) -> Workload:
     def in_f32(hidden: torch.Tensor, head: torch.Tensor, excluded: torch.Tensor) -> Any:
         return in_torch(hidden.float(), head.float(), excluded)
 
-    hidden, head = _arrays(tokens, depth, classes)
+    hidden, head = workload.hidden_and_head(tokens, depth, classes)
     excluded = workload.draw_ids("uniform", classes, tokens, _EXCLUDED)
     _, exact = in_torch(hidden[:16].double(), head.double(), excluded[:16])
     return Workload(
@@ -109,7 +105,7 @@ def _take(tokens: int, depth: int, classes: int) -> Workload:
         logits = (torch.nn.functional.embedding(ids, head) * hidden[:, None]).sum(-1)
         return -logits.log_softmax(-1)[:, 0].mean()
 
-    hidden, head = _arrays(tokens, depth, classes)
+    hidden, head = workload.hidden_and_head(tokens, depth, classes)
     ids = workload.draw_ids("uniform", classes, tokens, _TAKEN)
     *_, exact = workload.with_gradients(in_torch, 2)(hidden.double(), head.double(), ids)
     forms: dict[str, Function] = {"jaxlp": ours, BY_LOG_PROBS: by_log_probs, "JAX": plain}

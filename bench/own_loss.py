@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 
 import jaxlp
-from bench import linear_in_jax, workload
+from bench import linear_cross_entropy, linear_in_jax, workload
 from bench.linear_in_jax import GPT2_HEAD
 from bench.workload import DEVICE, Function, Suite, Workload
 
@@ -32,6 +32,7 @@ def _cross_entropy(hidden: torch.Tensor, head: torch.Tensor) -> Workload:
         2 * (hidden.nbytes + head.nbytes),
         _exact_in_the_head(of_logits, hidden, head, labels),
         {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()},
+        linear_cross_entropy.torch_peers(),
         flops=3 * 2 * len(hidden) * head.numel(),
     )
 
@@ -78,14 +79,12 @@ def _exact_in_the_head(
     return total / len(hidden)
 
 
-def _workload(build: Function, tokens: int, depth: int, classes: int) -> Workload:
-    return build(workload.normal(tokens, depth), workload.normal(classes, depth, scale=depth**-0.5))
-
-
 def suite() -> Suite:
     sizes = (1024 if DEVICE == "cpu" else 16384), *GPT2_HEAD
     jobs = {"gradients by map_logits": _cross_entropy, "Fisher product": _fisher_product}
     return {
-        "linear {}, {} x {} x {}".format(name, *sizes): functools.partial(_workload, build, *sizes)
+        "linear {}, {} x {} x {}".format(name, *sizes): functools.partial(
+            workload.on_a_head, build, *sizes
+        )
         for name, build in jobs.items()
     }

@@ -11,6 +11,7 @@ import torch
 import jaxlp
 from bench import liger, workload
 from bench.formulas import IN_JAX, IN_TORCH
+from bench.linear_in_jax import in_f32
 from bench.workload import DEVICE, Function, Suite, Workload
 
 K = 64
@@ -70,12 +71,6 @@ def top_in_torch(logits: torch.Tensor, k: int = K) -> tuple[torch.Tensor, torch.
 
 def _mean_of_top(top: Function) -> Function:
     return lambda logits: top(logits)[1].mean()
-
-
-def _in_f32(function: Function) -> Function:
-    return lambda *inputs: function(
-        *(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in inputs)
-    )
 
 
 def _ids(logits: torch.Tensor) -> list[torch.Tensor]:
@@ -177,7 +172,7 @@ def _workload(job: _Job, rows: int, classes: int, against_torch: bool) -> Worklo
     sample = [x.double() if x.is_floating_point() else x for x in sample]
     least_bytes = sum(x.nbytes for x in inputs)
 
-    in_jax = {"jaxlp": job.in_jaxlp, "JAX": job.in_jax, "JAX in f32": _in_f32(job.in_jax)}
+    in_jax = {"jaxlp": job.in_jaxlp, "JAX": job.in_jax, "JAX in f32": in_f32(job.in_jax)}
     in_torch: dict[str, Function] = {}
     if against_torch:
         in_torch = workload.eager_and_compiled(job.for_torch_compile) | {"PyTorch": job.in_torch}

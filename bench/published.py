@@ -56,7 +56,7 @@ IN_SUMMARY = (
 # The batch and the contenders whose scratch that chart gives.
 SUMMARY_TOKENS = 16384
 IN_SCRATCH = "jaxlp", "JAX", "JAX with lax.map"
-# The divergences join them, because their CUDA kernels take the most instructions for a class.
+# On a new card: the chart's kinds, and the divergences, which take the most instructions a class.
 _TIMED_FIRST = (*IN_SUMMARY, "KL divergence and gradient", "JSD and gradient")
 # The start of the names of the rows with sampled gradients, and two of their contenders. They are
 # not like for like, so they are of no kind and have a table of their own.

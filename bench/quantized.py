@@ -10,7 +10,7 @@ import torch
 
 import jaxlp
 from bench import workload
-from bench.linear_in_jax import GPT2_HEAD
+from bench.linear_in_jax import GPT2_HEAD, f32_logits
 from bench.published import IN_BF16
 from bench.workload import DEVICE, Function, Suite, Workload
 
@@ -59,10 +59,9 @@ def _in_jax(ours: Function, plain: Function) -> dict[str, Function]:
 
 
 def _plain_logits(hidden: jax.Array, head: jaxlp.Quantized) -> jax.Array:
-    product = functools.partial(jnp.einsum, "td,vd->tv", hidden, preferred_element_type=jnp.float32)
     if head.scales.shape[1] == 1:
-        return product(head.values.astype(hidden.dtype)) * head.scales.T
-    return product(head.dense(hidden.dtype))
+        return f32_logits(hidden, head.values.astype(hidden.dtype)) * head.scales.T
+    return f32_logits(hidden, head.dense(hidden.dtype))
 
 
 def _packed_int8_product(head: _Matrix) -> Function:

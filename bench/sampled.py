@@ -8,6 +8,7 @@ import torch
 
 import jaxlp
 from bench import linear_cross_entropy, linear_in_jax, linear_post_training, post_training, workload
+from bench.linear_in_jax import GPT2_HEAD
 from bench.published import EXACT, FEWER_SAMPLES, SAMPLED
 from bench.workload import DEVICE, Function, Suite, Workload
 
@@ -23,8 +24,7 @@ def _logits(samples: int | None, hidden: jax.Array, head: jax.Array) -> jaxlp.Lo
 
 def _peaked(tokens: int, depth: int, classes: int) -> list[torch.Tensor]:
     """Hidden states, a head, and labels from its own softmax. Others would flatter the error."""
-    hidden = workload.normal(tokens, depth)
-    head = workload.normal(classes, depth, scale=_DEVIATION * depth**-0.5)
+    hidden, head = workload.hidden_and_head(tokens, depth, classes, _DEVIATION)
     wide = head.float()
     labels = [(x.float() @ wide.T).softmax(-1).multinomial(1) for x in hidden.split(1024)]
     return [hidden, head, torch.cat(labels)[:, 0]]
@@ -75,9 +75,9 @@ def _log_probs(sizes: tuple[int, int, int]) -> Workload:
 
 
 def suite() -> Suite:
-    small, large = (1024, 768, 50257), (1024, 2048, 128256)
+    small, large = (1024, *GPT2_HEAD), (1024, 2048, 128256)
     if DEVICE == "cuda":
-        small, large = (16384, 768, 50257), (4096, 4096, 128256)
+        small, large = (16384, *GPT2_HEAD), (4096, 4096, 128256)
     rows = (
         ("gradients", small, functools.partial(_cross_entropy, against_torch=True)),
         ("gradients", large, functools.partial(_cross_entropy, against_torch=DEVICE == "cuda")),

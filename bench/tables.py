@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -176,10 +175,10 @@ def _step(optimizer: str, tables: jaxlp.TableSet, batch: Tensors, clips: bool = 
         in_jax[GIVEN_NORM] = functools.partial(ours, functools.partial(_clipped, norm=2))
     elif optimizer == "Adam":  # Which FBGEMM's CPU build lacks.
         in_torch["PyTorch"] = _sparse_adam(arrays, batch)
-    elif DEVICE == "cpu" and importlib.util.find_spec("fbgemm_gpu"):
-        in_torch["FBGEMM in PyTorch"] = _fbgemm(optimizer, arrays, batch)
     elif DEVICE == "cpu":
-        print("FBGEMM is left out, since fbgemm-gpu-cpu is not installed.")
+        # It is built at its first call, where an ImportError records the peer as missing.
+        fbgemm = functools.cache(lambda: _fbgemm(optimizer, arrays, batch))
+        in_torch["FBGEMM in PyTorch"] = lambda *inputs: fbgemm()(*inputs)
     return Workload(
         [state, batch],
         _least_bytes(state, batch, group.width),

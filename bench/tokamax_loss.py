@@ -46,4 +46,4 @@ def losses(device: str, any_ignored: bool) -> dict[str, Loss]:
     }
     if device == "cuda":
         return found | {"Tokamax in large chunks": functools.partial(loss, chunk=_LARGE_CHUNK)}
-    return found | {"Tokamax in f32": functools.partial(in_f32, loss)}
+    return found | {"Tokamax in f32": in_f32(loss)}

@@ -54,6 +54,17 @@ def normal(
     return torch.empty(shape, dtype=dtype, device=DEVICE).normal_(mean, scale)
 
 
+def hidden_and_head(
+    tokens: int, depth: int, classes: int, deviation: float = 1
+) -> list[torch.Tensor]:
+    """Their logits have this deviation."""
+    return [normal(tokens, depth), normal(classes, depth, scale=deviation * depth**-0.5)]
+
+
+def on_a_head(build: Function, tokens: int, depth: int, classes: int) -> Workload:
+    return build(*hidden_and_head(tokens, depth, classes))
+
+
 def draw_ids(distribution: str, rows: int, *shape: int) -> torch.Tensor:
     if distribution == "Zipf":
         ranks = (torch.rand(shape, device=DEVICE) * math.log(rows)).exp().long() - 1
