@@ -1,6 +1,12 @@
-"""`--share=1,3/6` runs the first and third of six fixed shares of the tests."""
+"""Names the kernels under test, and adds `--share=1,3/6` to run two of six fixed shares."""
 
 import zlib
+
+from jaxlp._core import backends
+
+
+def pytest_report_header():
+    return f"CPU kernels: {backends.cpu.variant}"
 
 
 def pytest_addoption(parser):

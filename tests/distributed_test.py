@@ -16,8 +16,8 @@ from examples import sharded, text, training
 from examples.sharded import AXIS
 from tests import compiler, support
 
-DTYPES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}  # How closely the curves agree.
-RUNS = [(split, dtype) for split in ("data", "vocabulary") for dtype in DTYPES]
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}  # How closely the curves agree.
+RUNS = [(split, dtype) for split in ("data", "vocabulary") for dtype in TOLERANCES]
 RUNS += [(split, "float32") for split in ("fsdp", "shard_map", "stages")]
 
 
@@ -115,15 +115,15 @@ class DistributedTest(support.TestCase):
             first, second = pool.map(process, range(2))
         self.assertEqual(first, second)
         curves, others = first
-        alone = {dtype: curve("data", dtype, jax.devices("cpu")[:1]) for dtype in DTYPES}
+        alone = {dtype: curve("data", dtype, jax.devices("cpu")[:1]) for dtype in TOLERANCES}
         for (split, dtype), losses in zip(RUNS, curves, strict=True):
             self.assertLess(losses[11], losses[0] - 0.5)
             np.testing.assert_allclose(
-                losses, alone[dtype], rtol=DTYPES[dtype], err_msg=f"{split}, {dtype}"
+                losses, alone[dtype], rtol=TOLERANCES[dtype], err_msg=f"{split}, {dtype}"
             )
         for losses, expected in zip(others, other_curves(jax.devices("cpu")[:1]), strict=True):
             self.assertLess(losses[-1], 0.95 * losses[0])
-            np.testing.assert_allclose(losses, expected, rtol=DTYPES["float32"])
+            np.testing.assert_allclose(losses, expected, rtol=TOLERANCES["float32"])
 
 
 if __name__ == "__main__":

@@ -6,16 +6,12 @@ import re
 
 import jax
 import jax.numpy as jnp
-import optax
 from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import support
+from tests.pages import PAGES, examples_in
 
-PAGES = {
-    path.stem.replace("-", "_"): path.read_text()
-    for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
-}
 # A section that imports one of these stands by itself, so that the rest runs without the library.
 LIBRARIES = ("flax", "equinox")
 PUBLIC = [
@@ -24,10 +20,6 @@ PUBLIC = [
     *(f"testing.{name}" for name in jaxlp.testing.__all__),
 ]
 FLAX_LAYERS = ["nnx.Embed", "linen.Embed"]
-
-
-def examples_in(text):
-    return doctest.DocTestParser().get_examples(text.replace("```", ""))
 
 
 def library_of(section):
@@ -53,16 +45,7 @@ def docstring_of(name):
     return found.__doc__
 
 
-def recipes_of(page):
-    """The functions that a page defines, by name."""
-    names = {"jax": jax, "jnp": jnp, "jaxlp": jaxlp, "optax": optax}
-    for example in examples_in(PAGES[page]):
-        if example.source.startswith("def "):
-            exec(example.source, names)
-    return names
-
-
-class ExamplesTest(support.TestCase):
+class DocsTest(support.TestCase):
     def check(self, text):
         names = {"__name__": __name__, "jax": jax, "jnp": jnp, "jaxlp": jaxlp}
         test = doctest.DocTest(examples_in(text), names, self.id(), None, 0, None)

@@ -18,7 +18,7 @@ from absl.testing import absltest
 from bench import progress, records
 from bench.gpu_check import __main__ as gpu_check
 from bench.gpu_check import host, plans, runner, sanitizers
-from bench.gpu_check.job import Job, timings_file
+from bench.gpu_check.job import Job, pytest_command, timings_file
 from bench.gpu_check.stages import SECONDS_PER_CALL, Stages
 from tests import support
 from tests.bench_test import results, row
@@ -150,7 +150,7 @@ class CallsTest(absltest.TestCase):
         self.enterContext(mock.patch.dict(os.environ))
         os.environ.pop("PYTEST_XDIST_WORKER", None)
         (self.folder / "three_test.py").write_text(THREE_TESTS)
-        command = [*sanitizers.pytest(workers=1), f"--rootdir={self.folder}", self.folder]
+        command = [*pytest_command(workers=1), f"--rootdir={self.folder}", self.folder]
         command += ["--override-ini=python_files=three_test.py"]
         jobs = [self.build(), Job("tests", command, 200, resumes=True)]
         (self.folder / "jobs").write_bytes(pickle.dumps((self.work, as_stages(jobs))))

@@ -13,7 +13,6 @@ _ARRAY = re.compile(r"([a-z]+\d*)\[([\d,]*)\]")
 
 class Transfer(NamedTuple):
     kind: str
-    dtype: str
     size: int  # Elements of the result on one device.
     in_loop: bool
     sent: int  # Elements that one device sends around a long ring.
@@ -32,10 +31,10 @@ def transfers(compiled):
             results, kind, is_asynchronous, operands = collective.groups()
             arrays = _ARRAY.findall(results)
             # An asynchronous one lists its operands first.
-            for i, (dtype, dims) in enumerate(arrays[len(arrays) // 2 if is_asynchronous else 0 :]):
+            for i, (_, dims) in enumerate(arrays[len(arrays) // 2 if is_asynchronous else 0 :]):
                 sent = _size(dims) * (2 if kind == "all-reduce" else 1)
                 if kind == "reduce-scatter":
                     name = re.findall(r"%[\w.-]+", operands)[i]
                     sent = _size(re.search(rf"{re.escape(name)} = {_ARRAY.pattern}", text)[2])
-                found.append(Transfer(kind, dtype, _size(dims), "while/body" in line, sent))
+                found.append(Transfer(kind, _size(dims), "while/body" in line, sent))
     return found

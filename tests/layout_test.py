@@ -86,11 +86,6 @@ class LayoutTest(absltest.TestCase):
         graph = {name: set(imports(path)) for name, path in MODULES.items()}
         self.assertLen(list(graphlib.TopologicalSorter(graph).static_order()), len(MODULES))
 
-    def test_each_family_has_one_name(self):
-        for family in ("loss", "rows"):
-            for folder in (f"jaxlp/_{family}", f"cc/{family}", f"tests/{family}"):
-                self.assertTrue((support.ROOT / folder).is_dir(), folder)
-
     def test_version_is_the_packages(self):
         project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
         self.assertEqual(jaxlp.__version__, project["version"])

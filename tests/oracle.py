@@ -19,6 +19,11 @@ def directional(function, x, tangent):
     return np.imag(function(f64(x) + 1j * step * f64(tangent))) / step
 
 
+def flat_gradient(function, x):
+    steps = np.eye(np.size(x)).reshape(-1, *np.shape(x))
+    return np.array([directional(function, x, step) for step in steps])
+
+
 def embedding(table, ids, padding_idx=None):
     table, ids = f64(table), np.asarray(ids, np.int64)
     rows = np.full((*ids.shape, table.shape[1]), np.nan)

@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, sample_oracle, support
-from tests.docs_test import recipes_of
+from tests.pages import recipes_of
 
 
 def log_softmax(z):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import pathlib
 import re
@@ -24,6 +25,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 BF16, F16, F32 = (np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 DTYPES = (BF16, F16, F32)
 APIS = (jaxlp, jaxlp.reference)
+ON_EMULATOR = backends.cpu.variant == "emulator"
 # The tests that each back end has to pass.
 KERNEL_TESTS = ("tests/loss", "tests/rows", "tests/stored", "tests/operations/handlers_test.py")
 
@@ -105,13 +107,20 @@ def with_dtypes(*cases):
     return parameterized.parameters(*((d, *case) for d in DTYPES for case in cases or [()]))
 
 
+def with_seeds(on_kernels, on_reference):
+    """Parameterizes a test over `(seed, api)`, with so many seeds for each."""
+    apis = on_kernels * [jaxlp] + on_reference * [jaxlp.reference]
+    return parameterized.parameters(*enumerate(apis))
+
+
 class TestCase(parameterized.TestCase):
     optimized = False  # Whether XLA compiles as it does for users.
 
     def setUp(self):
         super().setUp()
         other_kernels = os.environ.get("JAXLP_TEST_EMULATOR") or os.environ.get("JAXLP_CPU_ISA")
-        if other_kernels and "jaxlp.reference" in self.id():  # The id shows a test's parameters.
+        # The id shows a test's parameters.
+        if other_kernels and re.search(r"jaxlp\.reference|'(reference|stand-ins)'", self.id()):
             self.skipTest("the reference runs no kernels")
         compiler.set_quick(not self.optimized and jax.default_backend() == "cpu")
 
@@ -123,6 +132,11 @@ class TestCase(parameterized.TestCase):
     @functools.cached_property
     def rng(self):
         return np.random.default_rng(self.seed)
+
+    def freeze_garbage(self):
+        """The check for leaked tracers collects garbage often. It need not visit older objects."""
+        gc.freeze()
+        self.addCleanup(gc.unfreeze)
 
     def normal(self, shape, dtype=F32, mean=0.0, scale=1.0):
         return np.asarray(mean + scale * self.rng.standard_normal(shape)).astype(dtype)

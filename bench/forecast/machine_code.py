@@ -20,7 +20,7 @@ _Work = tuple[int, int, int]  # Wide loads, exponentials and wide stores.
 
 
 @functools.cache
-def _cuobjdump(*arguments: str | pathlib.Path, folder: pathlib.Path | None = None) -> str:
+def cuobjdump(*arguments: str | pathlib.Path, folder: pathlib.Path | None = None) -> str:
     files = (importlib.metadata.files(f"nvidia-cuda-{n}") or [] for n in ("cuobjdump", "nvdisasm"))
     tools = [
         str(pathlib.Path(f.locate()).parent) for own in files for f in own if f.parent.name == "bin"
@@ -33,7 +33,7 @@ def _cuobjdump(*arguments: str | pathlib.Path, folder: pathlib.Path | None = Non
 def cubins_of(files: Sequence[pathlib.Path], folder: pathlib.Path) -> list[pathlib.Path]:
     """Those among the files, and then those of the others, which go in `folder`."""
     for module in (file for file in files if file.suffix != ".cubin"):
-        _cuobjdump("-xelf", "sm_90", module.resolve(), folder=folder)
+        cuobjdump("-xelf", "sm_90", module.resolve(), folder=folder)
     return [file for file in files if file.suffix == ".cubin"] + sorted(folder.glob("*.cubin"))
 
 
@@ -42,16 +42,14 @@ class Kernel:
 
     def __init__(self, cubins: Sequence[pathlib.Path], pattern: str) -> None:
         for cubin in cubins:
-            listed = _USAGE.findall(_cuobjdump("-res-usage", cubin))
+            listed = _USAGE.findall(cuobjdump("-res-usage", cubin))
             if found := [usage for usage in listed if re.search(pattern, usage[0])]:
                 break
         else:
             raise LookupError(f"No kernel for sm_90 matches {pattern!r}.")
         self.name, registers, shared_bytes = found[0]
         self.registers, self.shared_bytes = int(registers), int(shared_bytes)
-        self._blocks, self._following = sass.blocks_of(
-            _cuobjdump("-sass", "-fun", self.name, cubin)
-        )
+        self._blocks, self._following = sass.blocks_of(cuobjdump("-sass", "-fun", self.name, cubin))
         opcodes = sass.WIDE_LOAD, sass.EXPONENTIAL, _WIDE_STORE
         self._work = {
             start: [sass.count(opcode, block) for opcode in opcodes]

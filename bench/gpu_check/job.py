@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import TextIO
@@ -140,3 +141,9 @@ class Attempt:
         heading = f"{self.job.name}: {record['outcome']}, in {record['seconds']:.0f} s"
         under_way = [f"under way: {name}" for name in record["under_way"]]
         print("\n  ".join([heading, *record["summary"], *under_way]), flush=True)
+
+
+def pytest_command(workers: int) -> list[str]:
+    flags = "-q", "--tb=short", "-rN", "--import-mode=append", f"--numprocesses={workers}"
+    plugins = "-p", "xdist.plugin", "-p", "bench.gpu_check.pytest_progress"
+    return [sys.executable, "-m", "pytest", *plugins, *flags]

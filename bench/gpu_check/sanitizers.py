@@ -1,18 +1,17 @@
 """The jobs under compute-sanitizer: one for each of its tools, and an experiment."""
 
-import sys
-
-from bench.gpu_check.job import Job, Step
+from bench.gpu_check.job import Job, Step, pytest_command
 from bench.gpu_check.results import Results
 
 # Small cases on both sides of the kernels' thresholds. None has a matrix product, with which a test
 # has hung under the sanitizer. The plugin in reach.py fails them if they miss a custom call.
 _SMALL_CASES = (
-    "kernels_test or kernel_test or exported_test or each_handler or each_threshold or slices"
+    "kernel_test or exported_test or each_handler or each_threshold or slices"
     " or masked_classes or key_decides or narrower or steps_with_each_pair or more_features"
 )
 _WITH_PRODUCTS = (
     "linear or Version3 or logits_from or product_kernel or log_probs_test or divergence_test"
+    " or soft_targets_test or top_k_test"
 )
 SELECTED_TESTS = (
     *("-k", f"({_SMALL_CASES}) and not ({_WITH_PRODUCTS})"),
@@ -37,12 +36,6 @@ _WITHOUT_JAXLP = "experiment-reference"
 _WITHOUT_AUTOTUNING = "experiment-no-autotuning"
 
 
-def pytest(workers: int) -> list[str]:
-    flags = "-q", "--tb=short", "-rN", "--import-mode=append", f"--numprocesses={workers}"
-    plugins = "-p", "xdist.plugin", "-p", "bench.gpu_check.pytest_progress"
-    return [sys.executable, "-m", "pytest", *plugins, *flags]
-
-
 def _under(tool: str, flags: list[str]) -> list[str]:
     common = "--error-exitcode=1", "--report-api-errors=no", "--target-processes=all"
     return ["compute-sanitizer", f"--tool={tool}", *common, *flags]
@@ -50,7 +43,7 @@ def _under(tool: str, flags: list[str]) -> list[str]:
 
 def on_every_kernel(rehearsal: bool) -> Step:
     """These jobs cannot resume, since a tool gives its verdict only at its end."""
-    tests = [*pytest(workers=4), "-p", "bench.gpu_check.reach", *SELECTED_TESTS]
+    tests = [*pytest_command(workers=4), "-p", "bench.gpu_check.reach", *SELECTED_TESTS]
     if rehearsal:
         return [Job("sanitized-tests", tests, 180)]
     environment = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING
@@ -69,7 +62,7 @@ def experiment() -> Step:
     """
 
     def command(file: str, *flags: str) -> list[str]:
-        tests = *pytest(workers=4), "-k", _TEST_THAT_HUNG, file
+        tests = *pytest_command(workers=4), "-k", _TEST_THAT_HUNG, file
         return [*_under("memcheck", list(flags)), *tests]
 
     strict = _PLATFORM_ALLOCATOR | _NO_AUTOTUNING | {"CUDA_LAUNCH_BLOCKING": "1"}

@@ -12,7 +12,7 @@ import zlib
 
 from bench.digest import ROOT
 from bench.gpu_check import plans, sanitizers
-from bench.gpu_check.job import Job, Step, timings_file
+from bench.gpu_check.job import Job, Step, pytest_command, timings_file
 
 SECONDS_PER_CALL = 540
 BUILD = "build"
@@ -92,7 +92,7 @@ class Stages:
         return dataclasses.replace(job, must_finish=True)
 
     def _tests(self) -> Job:
-        command = [*sanitizers.pytest(workers=max(self.cores * 3 // 4, 2)), *KERNEL_TESTS]
+        command = [*pytest_command(workers=max(self.cores * 3 // 4, 2)), *KERNEL_TESTS]
         return Job("tests", command, 240 * max(_PLANNED_CORES / self.cores, 1), resumes=True)
 
     def _other_workloads(self) -> Job:

@@ -41,7 +41,9 @@ class CudaProgramTest(meshes.ShardingTestCase):
 
     def test_functions_of_an_unaligned_head(self):
         function, arrays, _ = logits_sharding_test.problem(self, True, 12, width=54, classes=53)
-        results, _ = self.run_on_the_cpu(logits_sharding_test.derivatives(function), *arrays)
+        results, _ = self.run_on_the_cpu(
+            logits_sharding_test.both_modes_with_ids(function), *arrays
+        )
         logits_sharding_test.assert_as_the_reference(self, results, function, arrays)
 
     def with_short_loops(self):

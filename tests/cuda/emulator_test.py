@@ -1,6 +1,7 @@
 """The CUDA sources on the emulator, and the C++ tests."""
 
 import os
+import re
 import sys
 
 from absl.testing import absltest, parameterized
@@ -17,24 +18,23 @@ INDEXING = (
 )
 
 
+def on_emulator(build):
+    (module,) = (BUILD / build).glob("_cpu*.so")
+    return {"JAXLP_TEST_EMULATOR": module, "JAX_PLATFORMS": "cpu"}
+
+
 class EmulatorTest(support.TestCase):
     def run_kernel_tests(self, build, selection, paths=support.KERNEL_TESTS, **environment):
-        (module,) = (BUILD / build).glob("_cpu*.so")
-        environment |= {"JAXLP_TEST_EMULATOR": module, "JAX_PLATFORMS": "cpu"}
-        program = "import tests, jaxlp; print(jaxlp._core.backends.cpu.variant)"
-        self.assertIn(
-            "emulator", self.assert_succeeds(sys.executable, "-c", program, **environment)
-        )
-        self.assert_succeeds(
-            sys.executable,
-            "-m",
-            "pytest",
-            "-xs",
-            *paths,
-            "-k",
-            selection,
-            **environment,
-        )
+        command = sys.executable, "-m", "pytest", "-xs", *paths, "-k", selection
+        report = self.assert_succeeds(*command, **on_emulator(build), **environment)
+        self.assertIn("CPU kernels: emulator", report)
+
+    def test_self_check(self):
+        program = "import runpy, tests; runpy.run_module('jaxlp', run_name='__main__')"
+        report = self.assert_succeeds(sys.executable, "-c", program, **on_emulator("emulator"))
+        targets = re.findall(r'Target{"', (support.ROOT / "cc/ffi/handlers.h").read_text())
+        self.assertIn("CPU kernels: emulator", report)
+        self.assertIn(f"passed, on the kernels of {len(targets)} custom calls", report)
 
     @parameterized.parameters(*support.KERNEL_TESTS)
     def test_kernels(self, path):

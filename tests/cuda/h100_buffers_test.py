@@ -5,7 +5,6 @@ to check is that no result lies over a buffer unless its handler allows that.
 """
 
 import functools
-import importlib.util
 import math
 import warnings
 
@@ -18,9 +17,8 @@ import jaxlp
 from jaxlp._check.generating import first_tally
 from jaxlp._core import backends
 from jaxlp._core.operation import kernel
-from tests import support
 from tests.cuda import call_buffers
-from tests.cuda.h100_compile_test import devices
+from tests.cuda.h100 import H100TestCase, compiled_for_h100
 from tests.support import BF16, F32
 
 # Besides the declared aliases, as (result, operand). handlers_test.py runs the handlers that way.
@@ -189,12 +187,6 @@ def donated(function, *types):
 CONTEXTS = (in_slices, in_a_scan, under_vmap, donated)
 
 
-def compiled_for_h100(function, *types, **options):
-    sharding = jax.sharding.make_single_device_sharding(devices()[0])
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types)
-    return jax.jit(function, **options).lower(*types).compile()
-
-
 def calls_in(programs, contexts=CONTEXTS):
     """They are compiled as one, which is quicker."""
     functions, types = zip(*(c(*program) for program in programs for c in contexts), strict=True)
@@ -215,14 +207,9 @@ def faults(call):
     return found
 
 
-@absltest.skipUnless(importlib.util.find_spec("jax_cuda13_plugin"), "needs jax-cuda13-plugin")
-class H100BuffersTest(support.TestCase):
-    optimized = True
-
+class H100BuffersTest(H100TestCase):
     def setUp(self):
         super().setUp()
-        # Without a card, what the persistent cache holds cannot be loaded again.
-        self.enterContext(support.compilation_cache_in(None))
         self.enterContext(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
 

@@ -1,16 +1,13 @@
 """Compiles for one H100, and for eight, with XLA's real CUDA plugin and no GPU."""
 
 import functools
-import importlib.util
 import math
-import pathlib
 import re
 
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
-from jax.experimental import topologies
 from jax.sharding import AxisType
 
 import jaxlp
@@ -18,29 +15,17 @@ from jaxlp._core import backends
 from jaxlp._core.sharding import partitioning
 from jaxlp._loss import on_rows
 from tests import FEW_CLASSES, hlo, support
+from tests.cuda.h100 import H100TestCase, compiled_for_h100, devices
 from tests.operations import costs_test, jobs
-from tests.operations import quantized_heads_test as quantized
+from tests.operations import quantized_scratch_test as quantized
 from tests.quantized_oracle import FLOAT8, INT4, INT8
 from tests.support import BF16, F32
 
 TOKENS, CLASSES, DEPTH = 8192, 128256, 4096
 
 
-@functools.cache
-def devices():
-    config = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    return topologies.get_topology_desc(
-        "h100", "cuda", target_config=config, topology="1x1x8"
-    ).devices
-
-
 def compile_for_one(function, *types, **options):
-    sharding = jax.sharding.make_single_device_sharding(devices()[0])
-    return (
-        jax.jit(function, **options)
-        .lower(*(jax.ShapeDtypeStruct(*t, sharding=sharding) for t in types))
-        .compile()
-    )
+    return compiled_for_h100(function, *(jax.ShapeDtypeStruct(*t) for t in types), **options)
 
 
 def entry(compiled):
@@ -80,15 +65,7 @@ def transposed(function):
     return lambda x, ids, cotangent: jax.vjp(lambda x: function(x, ids), x)[1](cotangent)
 
 
-@absltest.skipUnless(importlib.util.find_spec("jax_cuda13_plugin"), "needs jax-cuda13-plugin")
-class H100CompileTest(support.TestCase):
-    optimized = True
-
-    def setUp(self):
-        super().setUp()
-        # Without a card, what the persistent cache holds cannot be loaded again.
-        self.enterContext(support.compilation_cache_in(None))
-
+class H100CompileTest(H100TestCase):
     def check(self, kernels, scratch, function, *types, **options):
         compiled = compile_for_one(function, *types, **options)
         self.assertEqual(support.kernels_in(compiled.as_text()), set(kernels))
@@ -257,12 +234,8 @@ class H100CompileTest(support.TestCase):
         def step(state, batch):
             return tables.update(state, batch, tables.lookup(state, batch), jax.random.key(0))
 
-        sharding = jax.sharding.make_single_device_sharding(devices()[0])
-        types = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            (jax.eval_shape(tables.init, jax.random.key(0)), batch),
-        )
-        compiled = jax.jit(step, donate_argnums=0).lower(*types).compile()
+        state = jax.eval_shape(tables.init, jax.random.key(0))
+        compiled = compiled_for_h100(step, state, batch, donate_argnums=0)
         calls = re.findall(r'custom_call_target="jaxlp_(\w+)"', compiled.as_text())
         self.assertCountEqual(calls, ["pool_rows", "step_rows"])
         # A row for each id would take 256 bytes.

@@ -1,7 +1,5 @@
 """Reads the machine code of every CUDA kernel, for every architecture."""
 
-import importlib.metadata
-import os
 import pathlib
 import re
 import tempfile
@@ -61,18 +59,11 @@ OTHERS = (
 )
 
 
-def tool(name):
-    return next(
-        f.locate() for f in importlib.metadata.files(f"nvidia-cuda-{name}") if f.name == name
-    )
-
-
 class MachineCodeTest(support.TestCase):
     listings: ClassVar = {}
 
     def dump(self, *flags):
-        path = f"{tool('nvdisasm').parent}{os.pathsep}{os.environ['PATH']}"
-        return self.assert_succeeds(tool("cuobjdump"), *flags, backends.cuda.__file__, PATH=path)
+        return machine_code.cuobjdump(*flags, backends.cuda.__file__)
 
     def functions(self, architecture):
         if architecture not in self.listings:

@@ -123,8 +123,8 @@ class CrossEntropyCasesTest(support.TestCase):
 
     def test_hessian_of_large_scaled_logits(self, api):
         exact = 0.09 * (np.eye(3) / 3 - 1 / 9)
+        hessian = jax.jit(jax.hessian(lambda x: api.cross_entropy(x, 0, logit_scale=0.3)))
         for size in (-1e9, 1e9, 3e38):
-            hessian = jax.jit(jax.hessian(lambda x: api.cross_entropy(x, 0, logit_scale=0.3)))
             self.assert_close(hessian(jnp.full(3, size)), exact)
 
     def test_hessian_product_in_bf16(self, api):
@@ -175,7 +175,7 @@ class LongRowCasesTest(support.TestCase):
     @parameterized.parameters(
         ({},), ({"softcap": 2},), ({"logit_scale": -1},), ({"label_smoothing": 0.5},)
     )
-    def test_special_values_give_what_the_reference_does(self, options):
+    def test_special_values_are_as_specified(self, options):
         values = (NAN, INF, -INF, 1e8, -1e8, 0, 3)
         cases = np.array(list(itertools.product(values, values, (0, -100, 99))))
         logits, labels = np.repeat(cases[:, :2], (1, 512), 1).astype(F32), cases[:, 2].astype(int)

@@ -75,10 +75,10 @@ class CrossEntropyTest(support.TestCase):
 
     def test_more_segments_than_the_scratch_holds(self):
         rows = backends.cpu.row_scratch_bytes // (2 * 48) + 1  # Two partial sums of 48 bytes each.
-        logits, labels = self.problem((rows, 16385), BF16)
-        labels[4:-4] = -100
+        kept = np.isin(np.arange(rows), [*range(4), *range(rows - 4, rows)])
+        logits, labels = np.zeros((rows, 16385), BF16), np.full(rows, -100, np.int32)
+        logits[kept], labels[kept] = self.problem((8, 16385), BF16)
         loss = jaxlp.cross_entropy(logits, labels, reduction="none")
-        kept = labels != -100
         exact = oracle.CrossEntropy(logits[kept], labels[kept], reduction="none")
         self.assert_close(loss[kept], exact.loss)
         self.assert_same(loss[~kept], np.zeros(rows - 8))
@@ -99,8 +99,8 @@ class CrossEntropyTest(support.TestCase):
     def test_each_option(self, api, options):
         self.check(*self.problem((4, 9, 45), F32, classes=37), api=api, **options)
 
-    @parameterized.parameters(range(24))
-    def test_random_options(self, seed):
+    @support.with_seeds(on_kernels=18, on_reference=6)
+    def test_random_options(self, seed, api):
         rng, dtype = self.rng, DTYPES[seed % 3]
         width = int(np.exp(rng.uniform(1, 10)))
         tokens = tuple(map(int, rng.integers(1, 5, rng.integers(0, 4))))
@@ -119,7 +119,7 @@ class CrossEntropyTest(support.TestCase):
         }
         options = {name: value for name, value in choices.items() if rng.random() < 0.5}
         options.update(reduction=str(rng.choice(["none", "sum", "mean"])), num_classes=classes)
-        self.check(logits, labels, api=jaxlp if seed < 18 else jaxlp.reference, **options)
+        self.check(logits, labels, api=api, **options)
 
     @parameterized.parameters(5, 9000, 40_000)
     def test_masked_classes(self, width):
@@ -162,8 +162,7 @@ class CrossEntropyTest(support.TestCase):
         def exact(logits):
             return getattr(oracle.CrossEntropy(logits, labels, softcap=4.0), field).sum()
 
-        basis = np.eye(55).reshape(55, 5, 11)
-        gradient = np.reshape([oracle.directional(exact, logits, e) for e in basis], (5, 11))
+        gradient = oracle.flat_gradient(exact, logits).reshape(logits.shape)
         self.assert_close(jax.grad(total)(logits), gradient)
 
     @parameterized.parameters(((0, 5),), ((3, 0, 5),))

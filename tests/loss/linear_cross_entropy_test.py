@@ -17,14 +17,12 @@ def linear_loss(hidden, head, bias, labels, api=jaxlp, layout="vd", **options):
     return api.linear_cross_entropy(hidden, head, labels, bias=bias, layout=layout, **options)
 
 
-class LinearTestCase(support.TestCase):
+class LinearCrossEntropyTest(support.TestCase):
     def problem(self, tokens, depth, width, dtype=F32, head_dtype=None):
         hidden = self.normal((*tokens, depth), dtype)
         head = self.normal((width, depth), head_dtype or dtype, scale=depth**-0.5)
         return hidden, head, self.normal(width, head_dtype or dtype), self.integers(tokens, width)
 
-
-class LinearCrossEntropyTest(LinearTestCase):
     def check(
         self,
         hidden,
@@ -126,8 +124,8 @@ class LinearCrossEntropyTest(LinearTestCase):
         options = {"chunk_size": tokens, "reduction": "none"}
         self.check(*self.problem((tokens + 1,), depth, width, BF16), layout=layout, **options)
 
-    @parameterized.parameters(range(15))
-    def test_random_options(self, seed):
+    @support.with_seeds(on_kernels=12, on_reference=3)
+    def test_random_options(self, seed, api):
         rng, width = self.rng, int(self.rng.integers(20, 500))
         tokens = (*map(int, rng.integers(2, 4, rng.integers(0, 2))), int(rng.integers(10, 40)))
         *point, labels = self.problem(
@@ -142,7 +140,7 @@ class LinearCrossEntropyTest(LinearTestCase):
         self.check(
             *point,
             np.where(rng.random(tokens) < 0.4, -100, labels % classes),
-            api=jaxlp if seed < 12 else jaxlp.reference,
+            api=api,
             layout=str(rng.choice(["vd", "dv"])),
             chunk_size=rng.choice([None, 1, 7]),
             reduction=["none", "sum", "mean"][seed % 3],

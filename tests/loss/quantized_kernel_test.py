@@ -7,7 +7,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
-from jaxlp._loss.head import plain
+from jaxlp._loss.head import plain, search
 from tests import oracle, quantized_oracle, support
 from tests.quantized_oracle import FLOAT8, INT4, INT8
 from tests.support import BF16, F16, F32
@@ -122,7 +122,8 @@ class QuantizedProductTest(support.TestCase):
         logits = logits_of(hidden, head, layout)
         logits = dataclasses.replace(logits, low_rank=(u, b if layout == "vd" else b.T))
         z = oracle.f64(hidden) @ quantized_oracle.exact(head).T + oracle.f64(u) @ oracle.f64(b).T
-        values, ids = jaxlp.top_k(logits, 5)
+        with absltest.mock.patch.object(search, "_UNTILED", 0):  # For XLA's products too.
+            values, ids = jaxlp.top_k(logits, 5)
         exact_values, exact_ids = oracle.top_k(z, 5)
         self.assert_same(ids, exact_ids)
         self.assert_close(values, exact_values)

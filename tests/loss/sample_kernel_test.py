@@ -172,9 +172,10 @@ class SampleKernelTest(support.TestCase):
             values = (np.resize(np.roll(odd, shift * step), 10) for step in (1, 2, 3))
             top, rest, points = values
             x = Drawing(x.rows, Top(top, x.top.argmax), rest, x.filters, np.stack([points] * 2, -1))
-            self.assertLen(self.call(kernels.sample, "kernel", x).ids, 10)
+            ids = np.asarray(self.call(kernels.sample, "kernel", x).ids)
+            self.assertTrue(((ids >= -1) & (ids < 700)).all(), ids)
 
-    @absltest.skipUnless(backends.cpu.variant == "emulator", "only the emulator counts loads")
+    @absltest.skipUnless(support.ON_EMULATOR, "only the emulator counts loads")
     def test_reads_of_a_row(self):
         """The softmax takes one more."""
         logits = self.normal((1, 65536), BF16, scale=3)

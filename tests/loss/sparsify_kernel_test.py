@@ -77,7 +77,7 @@ class SparsifyKernelTest(support.TestCase):
         drift = abs((estimates[:-1].mean(0) - exact).cumsum(-1))
         self.assertLess((drift / sizes).max(), 2 * (2 / slots) / turns)
 
-    def test_random_rows_keep_their_sums_and_match_the_reference(self):
+    def test_random_rows_keep_their_sums_and_match_the_stand_in(self):
         sizes = np.exp(self.rng.uniform(0, 6, (40, 1)) * self.normal((40, 700)))
         signs = self.rng.random((40, 700)) - self.rng.random((40, 1))
         rows = (

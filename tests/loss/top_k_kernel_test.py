@@ -89,7 +89,7 @@ class TopKKernelTest(support.TestCase):
         self.assert_same(classes, expected_classes)
         np.testing.assert_allclose(top, expected, rtol=4 * np.finfo(F32).eps)
 
-    @absltest.skipUnless(backends.cpu.variant == "emulator", "only the emulator counts loads")
+    @absltest.skipUnless(support.ON_EMULATOR, "only the emulator counts loads")
     @parameterized.parameters((64, 1.2), (256, 1.2), (257, 1.2), (1024, 1.6), (5000, 3.1))
     def test_loads_for_each_pack_of_a_row(self, k, most):
         logits = self.normal((1, 50257), BF16)

@@ -1,4 +1,4 @@
-"""Every operation, listed once. The suites of transformations and tools run on this list."""
+"""Every operation that has derivatives. The suites of transformations and tools run on these."""
 
 import dataclasses
 import functools
@@ -12,7 +12,6 @@ import numpy as np
 from absl.testing import parameterized
 
 import jaxlp
-from jaxlp._core import backends
 from tests import oracle, quantized_oracle, sample_oracle, support, table_oracle
 from tests.support import F32
 
@@ -374,7 +373,7 @@ def _draw_set(case):
 
 _TARGET_SHAPES = {"labels": "n", "weights": "n", "class_weights": "v"}
 # Only the CPU has it. A GPU and its emulator leave `set_rows` to XLA.
-_ON_CPU_KERNELS = jax.default_backend() == "cpu" and backends.cpu.variant != "emulator"
+_ON_CPU_KERNELS = jax.default_backend() == "cpu" and not support.ON_EMULATOR
 _SET_KERNELS = {"set_rows"} if _ON_CPU_KERNELS else set()
 
 

@@ -1,6 +1,6 @@
 """What compiled programs cost under each transformation: their scratch, and their matrix products.
 
-These only compile. variants_test.py runs them again with XLA's products in place of jaxlp's.
+These only compile. variants_test.py runs those with a head again, with XLA's products.
 """
 
 import dataclasses

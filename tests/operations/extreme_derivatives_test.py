@@ -65,7 +65,7 @@ class ExtremeDerivativesTest(support.TestCase):
             def unmasked(p):
                 return exact(p[:2], p[2:4], p[4])
 
-            return np.array([oracle.directional(unmasked, p, e) for e in np.eye(5)])
+            return oracle.flat_gradient(unmasked, p)
 
         expected = (gradient(point + 1e-6 * direction) - gradient(point - 1e-6 * direction)) / 2e-6
         for masks in ([LOWEST, LOWEST], [LOWEST, -1e9], [-1e30, -np.inf], [-np.inf, LOWEST]):

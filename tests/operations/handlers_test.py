@@ -14,7 +14,6 @@ from jaxlp._core import backends
 from tests import oracle, support, table_oracle
 from tests.support import BF16, F16, F32
 
-ON_EMULATOR = backends.cpu.variant == "emulator"
 SHARINGS = ("apart", "same", "before", "after")  # See cc/emulator/placement.h.
 RELEASED_OPTIONS = {
     "num_classes": np.int64(0),
@@ -25,7 +24,7 @@ RELEASED_OPTIONS = {
 
 
 def model(table, ids):
-    """Between them, this function's derivatives call every kernel."""
+    """Its derivatives call the kernels of the lookups and the losses."""
     _, values, local_ids = jaxlp.take_rows(table, ids)
     hidden = jaxlp.embedding_bag(values, local_ids, weights=values[:, 0].reshape(ids.shape))
     hidden += jaxlp.embedding_bag(table, ids.ravel(), np.arange(7), mode="max", max_norm=1)
@@ -178,7 +177,7 @@ class HandlersTest(support.TestCase):
                 self.assert_same(arrays[operand], values[operand])
 
     def test_overlap_that_a_kernel_cannot_take_is_an_error(self):
-        if ON_EMULATOR:
+        if support.ON_EMULATOR:
             self.addCleanup(backends.cpu.vary_placement)
             backends.cpu.fix_placement(sharing="same")
         operands, options = [self.normal((4, 8)), self.integers(4, 4)], {"padding_id": np.int64(-1)}
@@ -216,7 +215,7 @@ class PlacementTest(support.TestCase):
     def placed(self, function, *arguments, buffers=(None, 0)):
         """The results. The emulator has them for each sharing, with each buffer misaligned."""
         run = jax.jit(function)
-        if not ON_EMULATOR:
+        if not support.ON_EMULATOR:
             return [run(*arguments)]
         self.addCleanup(backends.cpu.vary_placement)
         found = []
@@ -304,7 +303,7 @@ class PlacementTest(support.TestCase):
         for gradient in self.placed(narrow, *operands, buffers=(None, 0, 7)):
             self.assert_close(gradient, exact, dtype=dtype)
 
-    @absltest.skipUnless(ON_EMULATOR, "only the emulator can misalign any buffer")
+    @absltest.skipUnless(support.ON_EMULATOR, "only the emulator can misalign any buffer")
     def test_each_buffer_of_each_kernel_misaligned_by_itself(self):
         most = max(
             len(operands) + len(results) for operands, results, *_ in recorded_calls().values()

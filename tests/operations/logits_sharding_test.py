@@ -3,14 +3,13 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
 from tests import oracle, support
-from tests.operations.meshes import ShardingTestCase, make_mesh
+from tests.operations.meshes import ShardingTestCase, make_mesh, with_harmful_padding
 from tests.support import F32
 
 K = 3
@@ -30,7 +29,7 @@ def objective(point, teacher, targets, ids, classes, api=jaxlp, **axis):
     return total + api.divergence(student, teacher, beta=0.25, **summed), top_ids
 
 
-def derivatives(function):
+def both_modes_with_ids(function):
     def run(point, tangent, *constants):
         def at(point):
             return function(point, *constants)
@@ -65,7 +64,9 @@ def problem(case, from_head, tokens=24, width=400, classes=397):
 def assert_as_the_reference(case, actual, function, arrays):
     with jax.enable_x64():
         wide = jax.tree.map(lambda x: oracle.f64(x) if x.dtype == F32 else x, arrays)
-        expected = jax.jit(derivatives(functools.partial(function, api=jaxlp.reference)))(*wide)
+        expected = jax.jit(both_modes_with_ids(functools.partial(function, api=jaxlp.reference)))(
+            *wide
+        )
     for found, exact in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         if exact.dtype == np.int32:
             case.assert_same(found, exact)
@@ -87,7 +88,7 @@ class LogitsShardingTest(ShardingTestCase):
                 return jax.lax.psum(total, "x"), ids
 
         mesh = make_mesh("auto" if kind == "manual" else kind)
-        results, transfers = self.run_sharded(derivatives(whole), mesh, arrays, specs)
+        results, transfers = self.run_sharded(both_modes_with_ids(whole), mesh, arrays, specs)
         assert_as_the_reference(self, results, function, arrays)
         self.assertEqual({t.kind for t in transfers}, {"all-reduce"})
         # Apart from the head's gradient, there are a few values for each of a device's 12 tokens.
@@ -103,7 +104,9 @@ class LogitsShardingTest(ShardingTestCase):
             total, ids = function(*arrays)
             return jax.lax.psum(total, "x"), ids
 
-        results, _ = self.run_sharded(derivatives(pipeline), make_mesh("explicit"), arrays, specs)
+        results, _ = self.run_sharded(
+            both_modes_with_ids(pipeline), make_mesh("explicit"), arrays, specs
+        )
         assert_as_the_reference(self, results, function, arrays)
 
     @parameterized.parameters(False, True)
@@ -111,10 +114,7 @@ class LogitsShardingTest(ShardingTestCase):
         function, arrays, specs = problem(self, from_head, tokens=7, width=5, classes=5)
 
         def constrained(*arrays):
-            arrays = jax.tree.map(lambda x: jnp.exp(x) if x.dtype == F32 else x, arrays)
-            arrays = jax.lax.with_sharding_constraint(arrays, specs)
-            arrays = jax.tree.map(lambda x: jnp.log(x) if x.dtype == F32 else x, arrays)
-            return derivatives(function)(*jax.lax.with_sharding_constraint(arrays, specs))
+            return both_modes_with_ids(function)(*with_harmful_padding(arrays, specs))
 
         results, _ = self.run_sharded(constrained, make_mesh("auto"), arrays, P())
         assert_as_the_reference(self, results, function, arrays)

@@ -9,7 +9,6 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl.testing import absltest, parameterized
 
 import jaxlp
@@ -50,9 +49,7 @@ class Sum:
         return self.operation.exact(**self.arguments | {self.name: oracle.f64(point)}).sum()
 
     def gradient(self, shift=0):
-        point = oracle.f64(self.point) + shift
-        steps = np.eye(point.size).reshape(-1, *point.shape)
-        return np.array([oracle.directional(self.exact, point, step) for step in steps])
+        return oracle.flat_gradient(self.exact, oracle.f64(self.point) + shift)
 
 
 def each_operation(*dtypes):

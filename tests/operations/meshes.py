@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import P
 from jax.sharding import AxisType
@@ -88,6 +89,14 @@ def exact_form(loss):
     if isinstance(loss, functools.partial):
         return functools.partial(exact_form(loss.func), **loss.keywords)
     return getattr(mesh_oracle, loss.__name__)
+
+
+def with_harmful_padding(arrays, specs):
+    """XLA pads with zeros or with what it finds. After `log` those are no longer harmless."""
+    arrays = jax.tree.map(lambda x: jnp.exp(x) if x.dtype == F32 else x, arrays)
+    arrays = jax.lax.with_sharding_constraint(arrays, specs)
+    arrays = jax.tree.map(lambda x: jnp.log(x) if x.dtype == F32 else x, arrays)
+    return jax.lax.with_sharding_constraint(arrays, specs)
 
 
 class ShardingTestCase(support.TestCase):

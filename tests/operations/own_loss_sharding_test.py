@@ -56,15 +56,15 @@ class OwnLossShardingTest(ShardingTestCase):
                 [a.reshape(x.shape) for a, x in zip(parts, point, strict=True)], labels
             )
 
-        def gradient(flat):
-            return np.array([oracle.directional(at, flat, step) for step in np.eye(flat.size)])
-
-        product = (gradient(flat + 1e-5 * direction) - gradient(flat - 1e-5 * direction)) / 2e-5
+        behind, gradient, ahead = (
+            oracle.flat_gradient(at, flat + step * direction) for step in (-1e-5, 0, 1e-5)
+        )
+        product = (ahead - behind) / 2e-5
         value, slope, *vectors = results
         found = [np.concatenate([np.ravel(x) for x in vector]) for vector in vectors]
         self.assert_close(value, at(flat))
-        self.assert_close(slope, gradient(flat) @ direction)
-        self.assert_close(found[0], gradient(flat), allowance=SIGNED)
+        self.assert_close(slope, gradient @ direction)
+        self.assert_close(found[0], gradient, allowance=SIGNED)
         self.assert_close(found[1], product, allowance="f32 higher derivative")
 
     @parameterized.parameters("auto", "explicit")

@@ -10,15 +10,12 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
-from jaxlp._core import backends
 from jaxlp._loss.head import picked, sparse_products
 from tests import oracle, quantized_oracle, sample_oracle, support
-from tests.compiler import AS_FOR_USERS
 from tests.operations import costs_test, meshes
 from tests.quantized_oracle import FLOAT8, INT4, INT8
-from tests.support import BF16, F16, F32
+from tests.support import F16, F32
 
-MIB = 2**20
 TOKENS, DEPTH, RANK = 8, 24, 3
 
 
@@ -220,6 +217,16 @@ class FunctionsTest(ProblemTestCase):
         with self.assertRaisesRegex(ValueError, "^low_rank needs a head"):
             jaxlp.log_probs(dataclasses.replace(logits, head=None))
 
+    def test_vmap_over_adapters_shares_the_heads_product(self):
+        problem = Problem(self, INT8)
+        hidden, u, b = problem.point
+        each = jax.vmap(lambda b: jaxlp.log_probs(problem.logits((hidden, u, b))).lse)
+        compiled = jax.jit(each).lower(np.stack([b, 2 * b, 3 * b])).compile()
+        in_loop = ["while/body" in line for line in costs_test.product_lines(compiled)]
+        self.assertCountEqual(in_loop, [False, True])
+        exact = [oracle.Softmax(problem.exact((hidden, u, k * b))).lse for k in (1, 2, 3)]
+        self.assert_close(compiled(np.stack([b, 2 * b, 3 * b])), exact)
+
 
 def specs_like(matrix, spec):
     """Each array is split like the values, along the axes whose sizes allow it."""
@@ -324,87 +331,6 @@ class QuantizedShardingTest(ProblemTestCase):
         self.assert_same(dense, jaxlp.quantize(matrix, INT4, block=block).dense())
         for array in (found.values, dense):
             self.assertEqual(array.sharding.shard_shape(array.shape), (4, DEPTH // 2))
-
-
-def head_type(code, layout, classes, depth, blocks):
-    shapes = [(classes, depth), (classes, blocks)]
-    values, scales = shapes if layout == "vd" else (shape[::-1] for shape in shapes)
-    return jaxlp.Quantized(jax.ShapeDtypeStruct(values, code), jax.ShapeDtypeStruct(scales, F32))
-
-
-def lora_gradients(hidden, a, b, head, labels):
-    def loss(hidden, a, b):
-        logits = jaxlp.Logits(hidden, head, low_rank=(hidden @ a.astype(hidden.dtype), b))
-        return jaxlp.cross_entropy(logits, labels)
-
-    return jax.value_and_grad(loss, (0, 1, 2))(hidden, a, b)
-
-
-def decode(hidden, head, layout):
-    def step(hidden, key):
-        logits = jaxlp.Logits(hidden, head, layout=layout)
-        ids = jaxlp.sample(key, logits, top_p=0.9).ids + jaxlp.top_k(logits, 1)[1][:, 0]
-        rows = jaxlp.embedding(head, ids, dtype=BF16) if layout == "vd" else hidden
-        return rows + logits.take(ids[:, None]).astype(BF16), ids
-
-    return jax.lax.scan(step, hidden, jax.random.split(jax.random.key(0), 5))
-
-
-class QuantizedCostsTest(support.TestCase):
-    def scratch(self, products, function, *types):
-        with absltest.mock.patch.object(backends, "cpu_products", products):
-            compiled = jax.jit(functools.partial(function)).lower(*types).compile(AS_FOR_USERS)
-        return compiled.memory_analysis().temp_size_in_bytes / MIB
-
-    @parameterized.parameters(("jaxlp", INT8), ("jaxlp", INT4), ("xla", INT8))
-    def test_lora(self, products, code):
-        shapes = ((8192, 2048), BF16), ((2048, 16), F32), ((128256, 16), F32)
-        types = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
-        head, labels = (
-            head_type(code, "vd", 128256, 2048, 1),
-            jax.ShapeDtypeStruct((8192,), np.int32),
-        )
-        self.assertLessEqual(self.scratch(products, lora_gradients, *types, head, labels), 450)
-
-    @parameterized.parameters(
-        ("jaxlp", INT4, "vd", 1),
-        ("jaxlp", FLOAT8, "dv", 1),
-        ("jaxlp", INT4, "dv", 1),
-        ("xla", INT4, "vd", 65),
-        ("xla", FLOAT8, "dv", 65),
-    )
-    def test_decoding_holds_nothing_of_the_heads_size(self, products, code, layout, tokens):
-        head = head_type(code, layout, 128256, 4096, 32)  # In int4 it takes 250 MiB.
-        hidden = jax.ShapeDtypeStruct((tokens, 4096), BF16)
-        scratch = self.scratch(products, functools.partial(decode, layout=layout), hidden, head)
-        logits = tokens * 128256 * F32.itemsize / MIB
-        self.assertLessEqual(scratch, 3 * logits + 24)
-
-    def test_vmap_over_scales_alone_copies_no_codes(self):
-        table = quantized_oracle.draw(self, (4000, 256), INT8, (4000, 1))
-        ids, factors = self.integers((2, 3), 4000), F32.type([1, 2, 4])
-
-        def run(values, scales):
-            own = jaxlp.Quantized(values, scales)
-            bags = jax.grad(lambda w: jaxlp.embedding_bag(own, ids, weights=w).sum())
-            return jaxlp.embedding(own, ids), bags(np.ones(ids.shape, F32))
-
-        arrays = table.values, factors[:, None, None] * table.scales
-        compiled = jax.jit(jax.vmap(run, (None, 0))).lower(*arrays).compile(AS_FOR_USERS)
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, table.values.size)
-        rows = factors[:, None, None, None] * quantized_oracle.exact(table)[ids]
-        for found, exact in zip(compiled(*arrays), (rows, rows.sum(-1)), strict=True):
-            self.assert_close(found, exact)
-
-    def test_vmap_over_adapters_shares_the_heads_product(self):
-        problem = Problem(self, INT8)
-        hidden, u, b = problem.point
-        each = jax.vmap(lambda b: jaxlp.log_probs(problem.logits((hidden, u, b))).lse)
-        compiled = jax.jit(each).lower(np.stack([b, 2 * b, 3 * b])).compile()
-        in_loop = ["while/body" in line for line in costs_test.product_lines(compiled)]
-        self.assertCountEqual(in_loop, [False, True])
-        exact = [oracle.Softmax(problem.exact((hidden, u, k * b))).lse for k in (1, 2, 3)]
-        self.assert_close(compiled(np.stack([b, 2 * b, 3 * b])), exact)
 
 
 if __name__ == "__main__":

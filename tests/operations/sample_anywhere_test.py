@@ -61,6 +61,7 @@ class SampleTestCase(ShardingTestCase):
 class SampleToolsTest(SampleTestCase):
     @parameterized.parameters(*tools_test.TOOLS)
     def test_tool(self, name):
+        self.freeze_garbage()
         draw = functools.partial(self.draw, max_kept=2000)
         found = tools_test.TOOLS[name](draw, jax.device_put(self.x))
         self.assert_same_draw(found, self.specified(self.x, max_kept=2000))

@@ -34,6 +34,6 @@ class ProblemTestCase(sampling.TestCase):
         self.assertContainsSubset(sampling.SPARSE_KERNELS, support.kernels_in(lowered.as_text()))
         return lowered.compile()(self.point)
 
-    def assert_all_close(self, found, expected, tolerance=2e-5):
+    def assert_all_close(self, found, expected):
         for actual, exact in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-            np.testing.assert_allclose(actual, exact, atol=tolerance * abs(exact).max())
+            np.testing.assert_allclose(actual, exact, atol=2e-5 * abs(exact).max())

@@ -21,6 +21,7 @@ from tests.operations.meshes import (
     exact_form,
     lookup_loss,
     make_mesh,
+    with_harmful_padding,
 )
 from tests.support import BF16, F32
 
@@ -69,7 +70,7 @@ class JitTest(ShardingTestCase):
         ("lists of bags", "sequence", "auto", {}),
         ("linear, per token", "columns", "auto", {}),
     )
-    def test_whichever_is_smaller_moves(self, name, split, kind, sizes):
+    def test_equals_one_device_whichever_side_moves(self, name, split, kind, sizes):
         loss, *problem = self.problem(name, split, **sizes)
         arrays, specs = self.with_tangent(*problem)
         results, _ = self.run_sharded(derivatives(loss), make_mesh(kind), arrays, specs)
@@ -91,12 +92,7 @@ class JitTest(ShardingTestCase):
         arrays, specs = self.with_tangent(*problem)
 
         def constrained(*arrays):
-            # XLA pads with zeros or with what it finds. After `log` those are no longer harmless.
-            arrays = jax.lax.with_sharding_constraint(
-                jax.tree.map(lambda x: jnp.exp(x) if x.dtype == F32 else x, arrays), specs
-            )
-            arrays = jax.tree.map(lambda x: jnp.log(x) if x.dtype == F32 else x, arrays)
-            return derivatives(loss)(*jax.lax.with_sharding_constraint(arrays, specs))
+            return derivatives(loss)(*with_harmful_padding(arrays, specs))
 
         self.assert_as_on_one_device(
             self.run_sharded(constrained, make_mesh("auto"), arrays, P())[0], loss, arrays

@@ -42,7 +42,7 @@ def post_training(point, ids, api=jaxlp):
 
 
 class ReducedTest(ShardingTestCase):
-    def problem(self, tokens):
+    def point_and_batches(self, tokens):
         point = self.normal((CLASSES, DEPTH), scale=0.5), self.normal(CLASSES, scale=0.1)
         return point, self.integers((STEPS, tokens, 2), CLASSES - 3)
 
@@ -75,7 +75,7 @@ class ReducedTest(ShardingTestCase):
             reference = functools.partial(loss, api=jaxlp.reference)
             return jax.grad(lambda x: jax.vmap(reference, (None, 0))(x, batches).sum())(point)
 
-        arrays = self.problem(tokens)
+        arrays = self.point_and_batches(tokens)
         specs = P(rows, reduced={"x"}), P(None, "x")
         found, transfers = self.run_sharded(accumulated, make_mesh("explicit"), arrays, specs)
         self.assert_as_the_reference(found, expected, *arrays)
@@ -90,7 +90,7 @@ class ReducedTest(ShardingTestCase):
         ("x", jaxlp.reference),
     )
     def test_every_derivative(self, batch, api):
-        point, batches = self.problem(32)
+        point, batches = self.point_and_batches(32)
         arrays = point, jax.tree.map(lambda x: x + 0.1, point), batches[0]
         reduced = P(reduced={"x"})
 
@@ -130,7 +130,7 @@ class ReducedTest(ShardingTestCase):
         self.assert_same(found, [[[3], [0]], [[0], [4]]])
 
     def test_padding_of_a_tangent_is_not_read(self):
-        (table, _), batches = self.problem(32)
+        (table, _), batches = self.point_and_batches(32)
         tangent = np.where(np.arange(CLASSES)[:, None] < CLASSES - 3, table, np.nan)
         hidden, labels = self.normal((32, DEPTH)), batches[0, :, 0]
 
@@ -167,7 +167,7 @@ class ReducedTest(ShardingTestCase):
         self.assert_close(found, oracle.CrossEntropy(oracle.f64(terms).sum(0), labels).loss)
 
     def test_inside_shard_map(self):
-        point, batches = self.problem(32)
+        point, batches = self.point_and_batches(32)
 
         @jax.shard_map(in_specs=(P(reduced={"x"}), P("x")), out_specs=P())
         def loss(point, ids):

@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
-from tests import docs_test, hlo, oracle, support, table_oracle
+from tests import hlo, oracle, pages, support, table_oracle
 from tests.operations.meshes import make_mesh
 
 ITEMS, WIDTH, RATE = 4000, 8, 0.1
@@ -25,7 +25,7 @@ class RecipeTest(support.TestCase):
     @parameterized.product(kind=["auto", "explicit"], ids_spec=[P(), P("x")])
     def test_optax_step_on_touched_rows(self, kind, ids_spec):
         optimizer = optax.adagrad(RATE, initial_accumulator_value=0, eps=0)
-        recipes = docs_test.recipes_of("recommenders")
+        recipes = pages.recipes_of("recommenders")
         recipes |= {"nnx": SumOfRows, "graph": None, "optax": optax, "optimizer": optimizer}
         table, targets = self.normal((ITEMS, WIDTH), mean=2, scale=0.1), self.normal(2)
         ids = np.int32([[3, ITEMS - 1], [3, -1]])

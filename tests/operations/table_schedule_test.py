@@ -62,19 +62,13 @@ class ScheduleTest(support.TestCase):
 
     @parameterized.parameters(float, Adjustable)
     def test_a_new_rate_compiles_nothing(self, kind):
-        events = []
-
-        def listen(event, *_, **__):
-            events.append(event)
-
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        self.addCleanup(jax.monitoring.unregister_event_duration_listener, listen)
         jax.clear_caches()
-        first_move(table_set(kind(0.5)))
-        self.assertIn("/jax/core/compile/backend_compile_duration", events)
-        events.clear()
-        self.assertEqual(float(first_move(table_set(kind(0.25)))), 0.25)
-        self.assertNotIn("/jax/core/compile/backend_compile_duration", events)
+        with support.compilations() as compiled:
+            first_move(table_set(kind(0.5)))
+        self.assertNotEmpty(compiled)
+        with support.compilations() as compiled:
+            self.assertEqual(float(first_move(table_set(kind(0.25)))), 0.25)
+        self.assertEmpty(compiled)
 
     def test_an_eager_step_on_a_mesh_makes_no_implicit_transfer(self):
         tables = jaxlp.TableSet({"t": (1, 1)}, optimizer=jaxlp.optim.sgd(0.5))
@@ -89,6 +83,7 @@ class ScheduleTest(support.TestCase):
         def move(rate):
             return first_move(table_set(lambda step: rate**2))
 
+        self.freeze_garbage()
         with jax.checking_leaks():
             found = self.run_kernels(["pool_rows", "step_rows"], move, 0.5)
             slopes = jax.vmap(jax.grad(move))(jnp.array([0.5, 2.0]))
@@ -104,6 +99,7 @@ class ScheduleTest(support.TestCase):
             return tables.to_arrays(tables.update(state, BATCH, GRADIENTS))["t"].sum()
 
         rates, decays = F32.type([0.5, 0.25]), F32.type([0.125, 2])
+        self.freeze_garbage()
         with jax.checking_leaks():
             kernels = ["step_rows"] if api is jaxlp else []
             found = self.run_kernels(kernels, jax.vmap(stepped), rates, decays)

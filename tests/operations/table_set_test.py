@@ -1,8 +1,6 @@
-"""A `TableSet` among other tools: optax, Orbax, control flow, meshes and the compiler."""
+"""A `TableSet` among other tools: optax, Orbax, control flow and meshes."""
 
 import functools
-import pickle
-import re
 import tempfile
 
 import jax
@@ -13,48 +11,18 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import jaxlp
-from jaxlp import Bags, optim
-from jaxlp._core import backends
+from jaxlp import optim
 from tests import hlo, oracle, support, table_oracle
-from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
+from tests.operations.table_problem import (
+    FEATURES,
+    SHAPES,
+    TABLES,
+    TableSetTestCase,
+    loss_of,
+    train,
+)
 from tests.support import BF16, F32
-
-SHAPES = {"user": (50, 8), "item": (1600, 8), "tag": (5, 4)}
-FEATURES = {
-    "user": ("user", "sum"),
-    "history": ("item", "mean"),
-    "target": ("item", "sqrtn"),
-    "tags": ("tag", "mean"),
-}
-TABLES = jaxlp.TableSet(SHAPES, FEATURES, optimizer=optim.adam(0.1, row_wise=True))
-
-
-def loss_of(pooled):
-    return sum(((x.astype(F32) - 2) ** 2).sum() for x in pooled.values())
-
-
-def train(tables, state, batch, key=None):
-    loss, gradients = jax.value_and_grad(loss_of)(tables.lookup(state, batch, F32))
-    return tables.update(state, batch, gradients, key), loss
-
-
-class TableSetTestCase(support.TestCase):
-    def batch(self):
-        offsets = np.sort(self.integers((4, 3), 11))
-        return {
-            "user": self.integers((8, 1), 50),
-            "history": Bags(
-                self.integers((4, 10), 1601) - 1, offsets, 1 + self.rng.random((4, 10), F32)
-            ),
-            "target": 100 * self.integers((8, 3), 16),
-            "tags": Bags(self.integers(12, 6) - 1, np.int32([0, 5, 11])),
-        }
-
-    def assert_trees_same(self, actual, expected):
-        jax.tree.map(
-            functools.partial(np.testing.assert_array_equal, strict=True), actual, expected
-        )
 
 
 class TrainingTest(TableSetTestCase):
@@ -150,105 +118,6 @@ class TrainingTest(TableSetTestCase):
         np.testing.assert_allclose(np.cov(columns.T), np.eye(72), atol=5 * error)
         self.assertAlmostEqual((columns**4).mean(), 3, delta=0.1)
         self.assert_trees_same(tables.from_arrays(tables.to_arrays(states[0])), states[0])
-
-
-class CostTest(support.TestCase):
-    @parameterized.parameters(False, True)
-    def test_two_calls_a_width_in_place(self, guarded):
-        shapes = {f"t{i}": (10**6 + i, 64 if i % 2 else 128) for i in range(26)}
-        tables = jaxlp.TableSet(shapes, optimizer=optim.adam(0.1))
-        state = jax.eval_shape(tables.init, jax.random.key(0))
-        ragged = Bags(np.zeros(2**14, np.int32), np.zeros(2**8 + 1, np.int32))
-        batch = dict.fromkeys(shapes, np.zeros((2**8, 2**6), np.int32)) | {"t0": ragged}
-
-        def step(state, batch):
-            pooled = tables.lookup(state, batch)
-            update = functools.partial(tables.update, batch=batch, gradients=pooled)
-            if guarded:
-                return jax.lax.cond(pooled["t0"][0, 0] < 9, update, lambda state: state, state)
-            return update(state)
-
-        compiled = jax.jit(step, donate_argnums=0).lower(state, batch).compile(AS_FOR_USERS)
-        calls = re.findall(r'custom_call_target="jaxlp_(\w+?)(?:_on_cpu)?"', compiled.as_text())
-        self.assertCountEqual(calls, 2 * ["pool_rows", "step_rows"])
-        # A row of either width for each id would take over 128 bytes.
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 26 * 2**14 * 64)
-
-    @absltest.skipIf(jax.default_backend() != "cpu", "the option is the CPU compiler's")
-    def test_second_lookup_of_the_old_state_copies_no_table(self):
-        tables = jaxlp.TableSet({"t": (10**6, 64)}, optimizer=optim.adam(0.1))
-        state = jax.eval_shape(tables.init, jax.random.key(0))
-        batch = {"t": np.zeros((256, 8), np.int32)}
-
-        def step(state, batch, other):
-            return train(tables, state, batch), tables.lookup(state, other)
-
-        is_old = jax.__version_info__ < (0, 12)
-        options = {"xla_cpu_copy_insertion_use_region_analysis": True} if is_old else None
-        jitted = jax.jit(step, donate_argnums=0, compiler_options=options)
-        compiled = jitted.lower(state, batch, batch).compile(AS_FOR_USERS)
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**20)
-
-    def test_init_needs_no_scratch_of_a_tables_size(self):
-        tables = jaxlp.TableSet({"t": (10**7, 64)}, optimizer=optim.adam(0.1))
-        compiled = jax.jit(tables.init).lower(jax.random.key(0)).compile(AS_FOR_USERS)
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 10**7 * 16)
-
-    def test_features_share_one_dense_gradient(self):
-        features = {f"f{i}": ("t", "sum") for i in range(16)}
-        tables = jaxlp.TableSet({"t": (50000, 128)}, features, optimizer=optim.sgd(1), dtype=F32)
-        state = jax.eval_shape(tables.init, jax.random.key(0))
-        gradient = jax.grad(lambda x, batch: loss_of(tables.lookup({"tables": x}, batch)))
-        batch = dict.fromkeys(features, np.zeros((32, 2), np.int32))
-        compiled = jax.jit(gradient).lower(state["tables"], batch).compile(AS_FOR_USERS)
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 2**22)
-
-
-class ManyTablesTest(support.TestCase):
-    """XLA compiles each fusion by itself, so there must not be one for each table."""
-
-    SHAPES = {f"t{i}": (i, 2) for i in range(70)} | {"long": (70_000, 2)}
-    TABLES = jaxlp.TableSet(SHAPES, optimizer=optim.sgd(0.5), rounding="nearest")
-
-    def run_without_fusions(self, function, *arguments):
-        compiled = jax.jit(function).lower(*arguments).compile(AS_FOR_USERS)
-        if jax.default_backend() == "cpu" and "jaxlp_set_rows" in backends.cpu.handlers:
-            self.assertLess(compiled.as_text().count(" fusion("), 10)
-        return compiled(*arguments)
-
-    def test_from_arrays_and_to_arrays(self):
-        arrays = {name: self.normal(shape) for name, shape in self.SHAPES.items()}
-        arrays["t2"][:] = [[-0.0, np.inf], [np.nan, 1]]
-        state = self.run_without_fusions(self.TABLES.from_arrays, arrays)
-        rounded = {name: array.astype(BF16) for name, array in arrays.items()}
-        self.assert_same(*state["tables"].values(), table_oracle.as_stored(rounded))
-        for name, array in self.run_without_fusions(self.TABLES.to_arrays, state).items():
-            self.assert_same(array, rounded[name])
-            self.assert_same(np.signbit(array), np.signbit(rounded[name]))
-
-    def test_gradients_call_no_kernel_for_each_table(self):
-        def loss(arrays):
-            copies = self.TABLES.to_arrays(self.TABLES.from_arrays(arrays))
-            return copies["t3"].sum() + 2 * copies["t9"].sum()
-
-        arrays = {name: np.zeros(shape, BF16) for name, shape in self.SHAPES.items()}
-        for name, found in self.run_kernels([], jax.grad(loss), arrays).items():
-            self.assert_same(found, np.full(found.shape, {"t3": 1, "t9": 2}.get(name, 0)))
-
-    def test_step(self):
-        arrays = {name: self.normal(shape, BF16, mean=1) for name, shape in self.SHAPES.items()}
-        batch = {name: self.integers((3, 2), len(x) + 1) - 1 for name, x in arrays.items()}
-        exact = table_oracle.Tables(arrays, self.TABLES.features, "sgd", learning_rate=0.5)
-
-        def step(state, batch):
-            pooled = self.TABLES.lookup(state, batch, F32)
-            return pooled, self.TABLES.update(state, batch, pooled)
-
-        pooled, state = self.run_without_fusions(step, self.TABLES.from_arrays(arrays), batch)
-        for name, expected in exact.lookup(batch).items():
-            self.assert_close(pooled[name], expected)
-        stepped = table_oracle.as_stored(exact.update(batch, jax.device_get(pooled)))
-        self.assert_close(*state["tables"].values(), stepped)
 
 
 class MeshTest(TableSetTestCase):
@@ -348,103 +217,6 @@ class MeshTest(TableSetTestCase):
         state = TABLES.from_arrays(arrays, sharding)
         for shard in state["tables"][max(state["tables"])].addressable_shards:
             self.assertEqual(np.sum(shard.data[:, 0] == BF16.type(1600)), 400)
-
-
-class ArgumentsTest(TableSetTestCase):
-    def test_equal_sets_are_one_static_value(self):
-        shapes, features = (dict(reversed(x.items())) for x in (SHAPES, FEATURES))
-        other = jaxlp.TableSet(shapes, features, optimizer=optim.adam(0.1, row_wise=True))
-        self.assertLen({TABLES, other, pickle.loads(pickle.dumps(TABLES))}, 1)
-        self.assertEqual((other.shapes, other.features), (SHAPES, FEATURES))
-
-    def test_a_batch_may_leave_features_out(self):
-        state = TABLES.init(jax.random.key(0))
-        batch = {"user": np.array([[2**32 + 1], [3]])}
-        pooled = TABLES.lookup({"tables": state["tables"]}, batch)
-        self.assertEqual(list(pooled), ["user"])
-        self.assert_same(pooled["user"], oracle.embedding(TABLES.to_arrays(state)["user"], [50, 3]))
-        last = np.int32(2**31 - 1)
-        self.assert_trees_same(
-            TABLES.update(state | {"step": last}, {}, {}), state | {"step": last}
-        )
-
-    def test_a_set_may_have_no_tables(self):
-        tables = jaxlp.TableSet({}, optimizer=jaxlp.optim.sgd(0.5))
-        self.assertEqual(tables.update(tables.from_arrays({}), {}, {}), {"step": 1, "tables": {}})
-
-    def test_mistakes_are_named(self):
-        def make(shapes=SHAPES, features=None, optimizer=TABLES.optimizer, **options):
-            return jaxlp.TableSet(shapes, features, optimizer=optimizer, **options)
-
-        def decay(rate):
-            optim.sgd(1, weight_decay=rate)
-
-        key = jax.random.key(0)
-        state, batch, ones = TABLES.init(key), {"user": [[0]]}, {"user": np.ones((1, 8), F32)}
-        renamed = make({"User" if name == "user" else name: SHAPES[name] for name in SHAPES})
-        for message, mistake in (
-            ("^shapes must", lambda: make([(3, 4)])),
-            (r"^shapes\['t'\] must be a pair", lambda: make({"t": 3})),
-            (r"^shapes\['t'\] must be a Python int", lambda: make({"t": (1e6, 4)})),
-            (r"^shapes\['t'\] must have", lambda: make({"t": (3, 0)})),
-            ("^shapes has", lambda: make({"a": (2**30, 1), "b": (2**30, 1)})),
-            (r"^features\['f'\] must be a pair", lambda: make(features={"f": "user"})),
-            ("^the table of", lambda: make(features={"f": ("users", "sum")})),
-            ("^the mode of", lambda: make(features={"f": ("user", "max")})),
-            ("^optimizer ", lambda: make(optimizer=optax.sgd(1))),
-            ("^dtype ", lambda: make(dtype=int)),
-            ("^a Table's size must have", lambda: jaxlp.Table(-1, 4)),
-            ("^optimizer ", lambda: jaxlp.Table(3, 4, optimizer=optax.sgd(1))),
-            ("^dtype ", lambda: jaxlp.Table(3, 4, dtype=int)),
-            ("^init_std ", lambda: jaxlp.Table(3, 4, init_std=-1)),
-            ("^frozen ", lambda: jaxlp.Table(3, 4, frozen=1)),
-            ("optimizer.*'item'|'item'.*optimizer", lambda: make(optimizer=None)),
-            (
-                r"^batch\['f'\].*offsets",
-                lambda: make(features={"f": ("user", None)}).lookup(
-                    state, {"f": Bags([0], [0, 1])}
-                ),
-            ),
-            ("^initial_accumulator_value ", lambda: optim.adagrad(1, initial_accumulator_value=-1)),
-            ("^weight_decay must be a scalar", lambda: jax.jit(decay)(jnp.ones(2))),
-            ("^gradients must have the keys", lambda: TABLES.gradient_norm(batch, {})),
-            ("^rounding ", lambda: make(rounding="up")),
-            ("^learning_rate ", lambda: optim.sgd(-1)),
-            ("^weight_decay ", lambda: optim.sgd(1, weight_decay=np.nan)),
-            ("^eps ", lambda: optim.adagrad(1, eps=-1)),
-            ("^row_wise ", lambda: optim.adagrad(1, row_wise=1)),
-            ("^b2 ", lambda: optim.adam(1, b2=1)),
-            (
-                "^learning_rate ",
-                lambda: make(optimizer=optim.adam(jnp.atleast_1d, row_wise=True)).update(
-                    state, {}, {}
-                ),
-            ),
-            ("^key ", lambda: TABLES.init(0)),
-            ("^key ", lambda: TABLES.update(state, batch, ones, key=0)),
-            ("^out_sharding ", lambda: TABLES.init(key, P("x"))),
-            ("^out_sharding ", lambda: TABLES.init(key, "x")),
-            ("^out_sharding ", lambda: TABLES.to_arrays(state, "x")),
-            ("^arrays must have the keys", lambda: TABLES.from_arrays(ones)),
-            ("^batch must have keys among", lambda: TABLES.lookup(state, {"item": [[0]]})),
-            (r"^batch\['user'\]: ids", lambda: TABLES.lookup(state, {"user": [[0.5]]})),
-            (
-                r"^batch\['user'\]: weights",
-                lambda: TABLES.lookup(state, {"user": Bags([0], None, [1, 2])}),
-            ),
-            ("^gradients must have the keys", lambda: TABLES.update(state, batch, {})),
-            (
-                r"^gradients\['user'\] must have shape",
-                lambda: TABLES.update(state, {"user": [0]}, ones),
-            ),
-            ("^state.*other tables", lambda: renamed.lookup(state, {})),
-            (
-                "^state.*another optimizer",
-                lambda: make(optimizer=optim.sgd(1)).update(state, {}, {}),
-            ),
-            ("^state.*must be float32", lambda: make(dtype=F32).to_arrays(state)),
-        ):
-            self.assertRaisesRegex((TypeError, ValueError), message, mistake)
 
 
 if __name__ == "__main__":

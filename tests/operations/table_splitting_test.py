@@ -14,7 +14,7 @@ from jaxlp._core.sharding.signature import Shard
 from tests import support, table_oracle
 from tests.compiler import AS_FOR_USERS
 from tests.operations.meshes import make_mesh
-from tests.rows.table_not_finite_test import BATCH, ROWS, NotFiniteTestCase
+from tests.rows.not_finite import BATCH, ROWS, NotFiniteTestCase
 from tests.support import BF16, F16, F32
 
 XY = ("x", "y")

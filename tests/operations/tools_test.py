@@ -1,6 +1,5 @@
 """JAX's facilities for debugging, checking, caching and saving leave every result as it is."""
 
-import gc
 import pickle
 import tempfile
 
@@ -74,9 +73,7 @@ TOOLS = {
 class ToolsTest(support.TestCase):
     def setUp(self):
         super().setUp()
-        # The check for leaked tracers collects garbage often. It need not visit older objects.
-        gc.freeze()
-        self.addCleanup(gc.unfreeze)
+        self.freeze_garbage()
 
     def check(self, operation, api, tool):
         problem = Problem(operation, operation.draw(self))

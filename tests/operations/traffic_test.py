@@ -13,7 +13,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxlp
-from tests import compiler, docs_test, hlo, support
+from tests import compiler, hlo, pages, support
 from tests.operations import steps
 from tests.operations.steps import array, bytes_sent, compiled_gradients
 
@@ -34,7 +34,7 @@ HEADS = ("`linear_cross_entropy`", "`log_probs`", "`divergence`", "`top_k`")
 
 def table_on_the_page(first_heading):
     """The cells of each row by their headings."""
-    text = re.search(rf"^\| {first_heading} \|.*?\n\n", docs_test.PAGES["sharding"], re.M | re.S)
+    text = re.search(rf"^\| {first_heading} \|.*?\n\n", pages.PAGES["sharding"], re.M | re.S)
     lines = [re.findall(r"\| ?([^|]*?) ?(?=\|)", line) for line in text[0].strip().splitlines()]
     headings, _, *rows = lines
     return {row[0]: dict(zip(headings, row, strict=True)) for row in rows}
@@ -127,7 +127,7 @@ def large_cases(kind):
     with jax.set_mesh(mesh_of((8,), ("model",), kind)):
         rows = P("model")
         step = jax.shard_map(
-            docs_test.recipes_of("sharding")["own_rows_step"], in_specs=rows, out_specs=rows
+            pages.recipes_of("sharding")["own_rows_step"], in_specs=rows, out_specs=rows
         )
         arrays = (
             array((2**24, 128), rows),

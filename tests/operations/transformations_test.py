@@ -49,8 +49,7 @@ class Problem:
         return objective(self.operation.exact(**self.unpacked(oracle.f64(point))))
 
     def gradient(self, shift=0):
-        point = oracle.f64(self.point) + shift
-        return np.array([oracle.directional(self.exact, point, e) for e in np.eye(len(point))])
+        return oracle.flat_gradient(self.exact, oracle.f64(self.point) + shift)
 
     def hessian_product(self, direction, step=1e-5):
         shift = step * oracle.f64(direction)
@@ -225,7 +224,7 @@ class BatchingTest(support.TestCase):
     def test_nested_vmap(self, operation):
         shared = operation.draw(self)
         first, second, *_, last = *shared, list(shared)[-1]
-        for outer, inner in {(first, second), (second, first), (last, first)}:
+        for outer, inner in dict.fromkeys([(first, second), (second, first), (last, first)]):
             columns = self.examples(operation, shared, [inner], count=2)
             rows = self.examples(operation, shared, [outer])
             inner_arguments, inner_axes = stacked(columns, [inner], axis=0)

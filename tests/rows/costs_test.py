@@ -16,7 +16,6 @@ from tests.support import BF16, F32
 
 MIB = 2**20
 TABLE = jax.ShapeDtypeStruct((50000, 128), F32)
-ON_EMULATOR = backends.cpu.variant == "emulator"
 
 
 def compiled(function, *arguments):
@@ -61,7 +60,7 @@ class CostsTest(support.TestCase):
 
     @parameterized.product(mode=("sum", "mean", "max"), ragged=(False, True))
     def test_bags_take_little_scratch_on_a_cpu(self, mode, ragged):
-        if ON_EMULATOR or jax.default_backend() != "cpu":
+        if support.ON_EMULATOR or jax.default_backend() != "cpu":
             self.skipTest("CUDA lists the entries")
         table, ids = jax.ShapeDtypeStruct((10**6, 128), BF16), np.zeros((8192, 32), np.int32)
         bags = (ids.ravel(), np.zeros(8193, np.int32)) if ragged else (ids,)
@@ -76,6 +75,16 @@ class CostsTest(support.TestCase):
         exported = jax.export.export(pool, disabled_checks=jaxlp.export_checks())(*arguments)
         self.assertIn("@jaxlp_pool_rows(", exported.mlir_module())
         self.assert_same(exported.call(*arguments), pool(*arguments))
+
+    @parameterized.parameters("sum", "mean")
+    def test_weighted_bags_hold_no_array_of_all_the_rows(self, mode):
+        def loss(table, weights, ids):
+            options = {"weights": weights, "mode": mode, "scale_grad_by_freq": True}
+            return (jaxlp.embedding_bag(table, ids, **options) ** 2).sum()
+
+        table, ids = jax.ShapeDtypeStruct((1000, 256), BF16), np.zeros((64, 4096), np.int32)
+        program = compiled(jax.grad(loss, (0, 1)), table, np.ones(ids.shape, F32), ids)
+        self.assertLess(scratch(program), ids.size * 256 * 2 / 4)
 
     def test_max_bags_hold_no_array_of_all_the_rows(self):
         def step(table, ids):
@@ -123,7 +132,7 @@ class CostsTest(support.TestCase):
         self.assertEqual(steps - free, {"custom-call"})
 
 
-@absltest.skipUnless(ON_EMULATOR, "only the emulator counts CUDA's launches")
+@absltest.skipUnless(support.ON_EMULATOR, "only the emulator counts CUDA's launches")
 class LaunchesTest(support.TestCase):
     def launches(self, function, *arguments):
         backends.cpu.fix_placement()  # Misaligned rows take more.

@@ -1,7 +1,6 @@
 """Bags, their tangents and their gradients against float64."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from absl.testing import absltest, parameterized
 
 import jaxlp
 from tests import oracle, support
-from tests.compiler import AS_FOR_USERS
 from tests.support import APIS, BF16, DTYPES, F32
 
 MODES = ("sum", "mean", "max", "sqrtn")
@@ -101,8 +99,8 @@ class EmbeddingBagTest(support.TestCase):
             dtype=dtype,
         )
 
-    @parameterized.parameters(range(40))
-    def test_random_options(self, seed):
+    @support.with_seeds(on_kernels=32, on_reference=8)
+    def test_random_options(self, seed, api):
         rng, mode = self.rng, MODES[seed % 4]
         rows, width = int(rng.integers(2, 40)), int(rng.integers(8, 20) * rng.choice([1, 4, 8]))
         ragged = seed // 4 % 2 == 1
@@ -117,7 +115,7 @@ class EmbeddingBagTest(support.TestCase):
             ids,
             self.offsets(20, shape) if ragged else None,
             weighted=mode != "max" and rng.random() < 0.6,
-            api=APIS[seed >= 32],
+            api=api,
             mode=mode,
             padding_idx=padding_idx,
             max_norm=rng.choice([None, None, float(np.sqrt(width))]),
@@ -216,24 +214,6 @@ class EmbeddingBagTest(support.TestCase):
             jacobian(pool)(jnp.array([[5, -np.inf], [5, -np.inf], [4, -np.inf]])),
             [[1, 0], [0, 0], [0, 1]],
         )
-
-    @parameterized.parameters("sum", "mean")
-    def test_no_array_of_all_the_rows(self, mode):
-        def step(table, ids, weights):
-            def pool(table, weights):
-                return jaxlp.embedding_bag(
-                    table, ids, weights=weights, mode=mode, scale_grad_by_freq=True
-                )
-
-            return jax.grad(lambda *x: (pool(*x) ** 2).sum(), (0, 1))(table, weights)
-
-        shapes = ((1000, 256), BF16), ((64, 4096), np.int32), ((64, 4096), F32)
-        compiled = (
-            jax.jit(step)
-            .lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes))
-            .compile(AS_FOR_USERS)
-        )
-        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 64 * 4096 * 256 * 2 / 4)
 
     @parameterized.product(api=APIS, offsets=[None, [0, 3]])
     def test_frequency_scaling_leaves_the_linear_map_alone(self, api, offsets):

@@ -64,15 +64,15 @@ class EmbeddingTest(support.TestCase):
     def test_both_sides_of_each_threshold(self, rows, width, count):
         self.check(self.normal((rows, width), BF16), self.zipf(count, rows))
 
-    @parameterized.parameters(range(12))
-    def test_random_options(self, seed):
+    @support.with_seeds(on_kernels=8, on_reference=4)
+    def test_random_options(self, seed, api):
         rng = self.rng
         rows, width = int(np.exp(rng.uniform(0, 8))), int(rng.integers(1, 20) * rng.choice([1, 8]))
         tokens = tuple(map(int, rng.integers(1, 14, rng.integers(0, 4))))
         self.check(
             self.normal((rows, width), DTYPES[seed % 3]),
             np.asarray(rng.integers(-2, rows + 2, tokens, np.int32)),
-            api=APIS[seed >= 8],
+            api=api,
             dtype=rng.choice([None, *DTYPES]),
             padding_idx=rng.choice([None, -1, 0, rows - 1, rows]),
         )

@@ -243,7 +243,7 @@ class InPlaceTest(support.TestCase):
         compiled = self.check(step, table, np.arange(256), jax.random.key(0))
         self.assertNotRegex(compiled.as_text(), r"\[10000000,64\]\S* fusion\(")
 
-    @absltest.skipIf(backends.cpu.variant == "emulator", "XLA's CPU scatter stands in")
+    @absltest.skipIf(support.ON_EMULATOR, "XLA's CPU scatter stands in")
     def test_step_that_sets(self):
         table = jax.ShapeDtypeStruct((10**7, 64), BF16)
         self.check(step_that_sets, table, np.arange(256), jax.random.key(0))

@@ -1,4 +1,4 @@
-"""How a `TableSet` rounds its weights when it is given no key."""
+"""How a `TableSet` rounds its weights."""
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,21 @@ class RoundingTest(support.TestCase):
         self.assertGreater(moved.min(), 0)
         for part in ("first_moments", "second_moments"):
             self.assertEqual([x.dtype for x in state[part].values()], [F32])
+
+    @parameterized.parameters((BF16, 24), (F16, 13))
+    def test_key_decides_the_bits(self, dtype, width):
+        """The sums are exact, so every back end rounds the same values, as the reference does."""
+
+        def moves(seed, **options):
+            key = jax.random.key(seed)
+            return self.moves({"t": (ROWS, width)}, dtype=dtype, key=key, **options)["t"]
+
+        first = moves(0)
+        self.assert_same(moves(0, api=jaxlp.reference), first)
+        self.assertSameElements(np.unique(first), [0, 1])
+        self.assertAlmostEqual(first.mean(), 0.25, delta=4 * np.sqrt(0.25 * 0.75 / first.size))
+        self.assert_independent(first, moves(1))
+        self.assert_independent(first, moves(0, step=1))
 
     @parameterized.parameters((BF16, 24), (F16, 13))
     def test_step_count_decides_the_bits(self, dtype, width):

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -26,12 +25,12 @@ FEATURES = {
 with_each_api = parameterized.named_parameters(("kernels", jaxlp), ("reference", jaxlp.reference))
 
 
-def step(tables, state, batch, gradients, key=None):
+def step(tables, state, batch, gradients):
     norm = tables.gradient_norm(batch, gradients)
-    return tables.lookup(state, batch), norm, tables.update(state, batch, gradients, key)
+    return tables.lookup(state, batch), norm, tables.update(state, batch, gradients)
 
 
-class TableSetTestCase(support.TestCase):
+class StepTest(support.TestCase):
     def problem(self, width, dtype, optimizer, api=jaxlp, features=FEATURES, **options):
         """A set, its state, and its oracle."""
         arrays = {name: self.normal((rows, width), dtype, mean=1) for name, rows in ROWS.items()}
@@ -87,8 +86,6 @@ class TableSetTestCase(support.TestCase):
         self.assertSameElements(support.kernels_in(lowered.as_text()), kernels)
         return lowered.compile()
 
-
-class StepTest(TableSetTestCase):
     # Widths of whole vectors and packs, of half packs, of neither, and of more than a warp's packs.
     @parameterized.parameters(
         (32, F16, F32, "adagrad", {"row_wise": True}),
@@ -179,26 +176,6 @@ class StepTest(TableSetTestCase):
         self.check_step(
             tables, self.compiled(tables, *arguments), arguments[0], exact, *arguments[1:]
         )
-
-    @parameterized.parameters((BF16, 24), (F16, 13))
-    def test_key_decides_the_bits(self, dtype, width):
-        """The sums are exact, so every back end rounds the same values, as the reference does."""
-        rows, spacing = 256, float(jnp.finfo(dtype).eps)
-        batch = {"t": np.arange(rows)[:, None]}
-        gradients = {"t": np.full((rows, width), -spacing / 4, F32)}
-
-        def moves(api, seed, step=0):
-            tables = api.TableSet({"t": (rows, width)}, optimizer=jaxlp.optim.sgd(1), dtype=dtype)
-            state = tables.from_arrays({"t": np.ones((rows, width))}) | {"step": np.int32(step)}
-            state = tables.update(state, batch, gradients, jax.random.key(seed))
-            return (oracle.f64(tables.to_arrays(state)["t"]) - 1) / spacing
-
-        first = moves(jaxlp, 0)
-        self.assert_same(moves(jaxlp.reference, 0), first)
-        self.assertSameElements(np.unique(first), [0, 1])
-        self.assertAlmostEqual(first.mean(), 0.25, delta=4 * np.sqrt(0.25 * 0.75 / first.size))
-        for other in (moves(jaxlp, 1), moves(jaxlp, 0, step=1)):
-            self.assertBetween(np.mean(first != other), 0.33, 0.42)  # 3/8 if independent.
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ class Version1Test(support.TestCase):
         self.assertLess(np.abs(errors.mean(-1)).max(), 0.08)
 
 
-class Version2Test(support.TestCase):
+class EveryVersionTest(support.TestCase):
     def test_every_portable_target_is_in_some_stored_function(self):
         paths = VERSION1.parent.glob("*/*.bin")
         programs = (load(path.stem, path.parent).mlir_module() for path in paths)
@@ -149,6 +149,8 @@ class Version2Test(support.TestCase):
         never_exported |= {"merge_tiles"}
         self.assertContainsSubset(targets - never_exported, support.kernels_in("".join(programs)))
 
+
+class Version2Test(support.TestCase):
     @parameterized.named_parameters((f.__name__, f) for f in version2.FUNCTIONS)
     def test_values_and_derivatives(self, function):
         """The oracle is the reference in float64, which the other tests hold to NumPy."""
@@ -197,7 +199,10 @@ class Version3Test(sampling.TestCase):
         for token, row in enumerate(z):
             kept = sample_oracle.survivors(row, top_k=generating3.MAX_KEPT, top_p=generating3.TOP_P)
             self.assert_same(np.asarray(drawn.kept)[token, : len(kept)], kept)
-            self.assert_close(np.asarray(taken)[token], [*row[kept], *[-np.inf] * (8 - len(kept))])
+            self.assert_close(
+                np.asarray(taken)[token],
+                [*row[kept], *[-np.inf] * (generating3.MAX_KEPT - len(kept))],
+            )
             place = list(kept).index(np.asarray(drawn.ids)[token])
             exact = oracle.Softmax(row[kept]).log_p[place]
             self.assert_close(np.asarray(drawn.filtered_log_probs)[token], exact)

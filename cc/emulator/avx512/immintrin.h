@@ -95,8 +95,6 @@ inline __m512i _mm512_loadu_si512(const void* from) {
   memcpy(&vector, from, sizeof(vector));
   return vector;
 }
-inline void _mm512_storeu_si512(void* to, __m512i v) { memcpy(to, &v, sizeof(v)); }
-
 inline __m512 _mm512_maskz_loadu_ps(__mmask16 mask, const void* from) {
   return LoadMasked<__m512, float>(from, mask);
 }
@@ -109,6 +107,13 @@ inline void _mm512_mask_storeu_ps(void* to, __mmask16 mask, __m512 v) {
 inline void _mm256_mask_storeu_epi16(void* to, __mmask16 mask, __m256i v) {
   CopyMasked<uint16_t>(to, &v, mask);
 }
+
+inline void _mm256_stream_si256(__m256i* to, __m256i v) {
+  assert(reinterpret_cast<uintptr_t>(to) % sizeof(v) == 0);
+  memcpy(to, &v, sizeof(v));
+}
+
+inline void _mm_sfence() {}
 
 // Moving lanes.
 
@@ -214,13 +219,6 @@ inline __m512 _mm512_reduce_ps(__m512 v, int mode) {
     return rounded_up ? std::nextafter(nearest, 0.0f) : nearest;
   });
 }
-
-inline void _mm256_stream_si256(__m256i* to, __m256i v) {
-  assert(reinterpret_cast<uintptr_t>(to) % sizeof(v) == 0);
-  memcpy(to, &v, sizeof(v));
-}
-
-inline void _mm_sfence() {}
 
 // v * 2^floor(powers)
 inline __m512 _mm512_scalef_ps(__m512 v, __m512 powers) {

@@ -147,5 +147,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 inline const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorInvalidValue) return "invalid argument";
   return error == cudaErrorLaunchFailure ? jaxlp::emulator::LastFault() : "invalid configuration";
 }

@@ -1,4 +1,4 @@
-"""The custom calls of the loss by themselves, against float64."""
+"""The custom calls of the softmax by themselves, against float64."""
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -174,7 +174,7 @@ class SoftmaxTest(support.TestCase):
         self.assert_same(found["pivot_target"], [0, 0.25, 0.25])
         self.assert_same([found["rest"], found["moment"]], np.zeros((2, 3)))
 
-    @absltest.skipUnless(backends.cpu.variant == "emulator", "only the emulator counts loads")
+    @absltest.skipUnless(support.ON_EMULATOR, "only the emulator counts loads")
     @parameterized.parameters((24, 4), (128, 16), (200, 32), (1000, 128))
     def test_a_label_or_a_short_row_loads_no_pack_again(self, classes, most_loads):
         """Each thread loads four packs at once. A second path would load them again."""
