@@ -18,6 +18,19 @@ JAXLP_INLINE Vec ValuesOfCodes(Words top) {
   }
 }
 
+// Of the code at `position` in each lane's word, counted from its low bits.
+template <typename Code>
+JAXLP_INLINE Vec ValuesInWords(Words words, int position) {
+#if JAXLP_ISA >= JAXLP_AVX512
+  if constexpr (std::is_same_v<Code, Int4>) {
+    // A permutation reads four bits of each index, so it needs no mask and no conversion.
+    constexpr Vec kValues = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    return _mm512_permutexvar_ps(__m512i(words >> Code::kBits * position), kValues);
+  }
+#endif
+  return ValuesOfCodes<Code>(words << (32 - Code::kBits * (position + 1)));
+}
+
 JAXLP_INLINE Ints LoadSignedBytes(const uint8_t* from) {
 #if JAXLP_ISA >= JAXLP_AVX512
   __m128i bytes;

@@ -136,6 +136,14 @@ inline __m512i _mm512_permutex2var_epi32(__m512i a, __m512i indices, __m512i b) 
   }));
 }
 
+inline __m512 _mm512_permutexvar_ps(__m512i indices, __m512 v) {
+  return FromLanes<__m512>([&](int i) { return v[Words(indices)[i] % 16]; });
+}
+inline __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i v) {
+  return __m512i(
+      FromLanes<__m512bh>([&](int i) { return __m512bh(v)[__m512bh(indices)[i] % 32]; }));
+}
+
 // Conversions.
 
 inline __m512i _mm512_cvtepi8_epi32(__m128i v) {
@@ -171,6 +179,11 @@ inline __m256bh _mm512_cvtneps_pbh(__m512 v) {
     if (std::isnan(v[i])) return bits >> 16 | kQuiet;
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   });
+}
+
+inline __m512bh _mm512_cvtne2ps_pbh(__m512 upper, __m512 lower) {
+  const __m256bh halves[] = {_mm512_cvtneps_pbh(lower), _mm512_cvtneps_pbh(upper)};
+  return FromLanes<__m512bh>([&](int i) { return halves[i / 16][i % 16]; });
 }
 
 // Arithmetic.

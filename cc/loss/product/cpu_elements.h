@@ -40,5 +40,17 @@ struct Elements {
 // The word of two terms that are bf16 values. A bf16 is the upper half of its float.
 JAXLP_INLINE Vec PairOf(Vec first, Vec second) { return Vec(Words(second) | Words(first) >> 16); }
 
+// The same for terms that have yet to be rounded to bf16.
+JAXLP_INLINE Vec RoundedPairOf(Vec first, Vec second) {
+#if JAXLP_ISA == JAXLP_AVX512_BF16
+  // Half i of the result is half `sources[i]` of the two rounded vectors, one after the other.
+  const Ints sources = LaneIndex() | (LaneIndex() + kLanes) << 16;
+  const __m512i halves = __m512i(_mm512_cvtne2ps_pbh(second, first));
+  return Vec(_mm512_permutexvar_epi16(__m512i(sources), halves));
+#else
+  return PairOf(Widen(BF16{}, Round(BF16{}, first)), Widen(BF16{}, Round(BF16{}, second)));
+#endif
+}
+
 }  // namespace
 }  // namespace jaxlp::cpu

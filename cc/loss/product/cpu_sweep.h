@@ -36,8 +36,8 @@ JAXLP_INLINE void AddChains(const float* chains, int64_t size, float* sums) {
   for (int64_t i = 0; i < size; i += kLanes) Store(sums + i, Load(sums + i) + Load(chains + i));
 }
 
-// The chains of a few rows and columns, in registers.
-template <typename Kind, int kRows, int kVectors>
+// The chains of a few rows and columns, in registers. With `kRounds`, pairs are rounded to bf16.
+template <typename Kind, int kRows, int kVectors, bool kRounds = false>
 struct Chains {
   Vec sums[kRows][kVectors] = {};
   Vec first_of_pair[kVectors] = {};
@@ -48,7 +48,11 @@ struct Chains {
       first_of_pair[vector] = right;
       return;
     }
-    const Vec word = Kind::kTerms == 2 ? PairOf(first_of_pair[vector], right) : right;
+    Vec word = right;
+    if constexpr (Kind::kTerms == 2) {
+      const Vec first = first_of_pair[vector];
+      word = kRounds ? RoundedPairOf(first, right) : PairOf(first, right);
+    }
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
       const Vec splat = Kind::Splat(left + i * StreamSpace::kLeftStride + term / Kind::kTerms);

@@ -15,11 +15,14 @@ namespace {
 // What a sweep does to codes. A later form also serves in place of an earlier one.
 enum class Form { kBare, kScaled, kShifted };
 
-template <typename Kind, Form kForm>
+// A bare code is a bf16 value, and a scaled one is not.
+template <typename Kind, Form kForm, int kRows, int kVectors>
+using ChainsOfCodes = Chains<Kind, kRows, kVectors, /*kRounds=*/kForm != Form::kBare>;
+
+template <Form kForm>
 JAXLP_INLINE Vec Dequantized(Vec codes, const float* zero_points, const float* scales) {
   if (kForm == Form::kBare) return codes;
-  const Vec values = (kForm == Form::kShifted ? codes - Load(zero_points) : codes) * Load(scales);
-  return Kind::kTerms == 2 ? Widen(BF16{}, Round(BF16{}, values)) : values;
+  return (kForm == Form::kShifted ? codes - Load(zero_points) : codes) * Load(scales);
 }
 
 // Along the rows, so many terms in a row have to share their scale and zero point.
@@ -73,7 +76,8 @@ class TransposedGrid {
 template <typename Kind, typename Code, Form kForm, int kRows, int kVectors>
 JAXLP_INLINE void AddBlockAlong(const float* left, const Words (*words)[kVectors],
                                 const float* zero_points, const float* scales,
-                                Chains<Kind, kRows, kVectors>& chains, Lookahead& ahead) {
+                                ChainsOfCodes<Kind, kForm, kRows, kVectors>& chains,
+                                Lookahead& ahead) {
   constexpr int kPerWord = 32 / Code::kBits;
   for (int word = 0; word < kTermsOfBlock / kPerWord; ++word, left += kPerWord / Kind::kTerms) {
     for (size_t fetched = 0; fetched < sizeof(*words); fetched += kCacheLine) ahead.FetchLine();
@@ -81,9 +85,9 @@ JAXLP_INLINE void AddBlockAlong(const float* left, const Words (*words)[kVectors
     for (int i = 0; i < kPerWord; ++i) {
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) {
-        const Vec codes = ValuesOfCodes<Code>(words[word][j] << (32 - Code::kBits * (i + 1)));
+        const Vec codes = ValuesInWords<Code>(words[word][j], i);
         const int lane = j * kLanes;
-        chains.Add(left, i, j, Dequantized<Kind, kForm>(codes, zero_points + lane, scales + lane));
+        chains.Add(left, i, j, Dequantized<kForm>(codes, zero_points + lane, scales + lane));
       }
     }
   }
@@ -117,7 +121,7 @@ __attribute__((noinline)) void SweepCodesAlong(const Sweep& sweep) {
                             JAXLP_INLINE_LAMBDA { words[first + word][j] = Words(stored); });
         }
       }
-      Chains<Kind, kRows, kVectors> chains;
+      ChainsOfCodes<Kind, kForm, kRows, kVectors> chains;
       for (int64_t term = pass; term < pass + terms; term += kTermsOfBlock) {
         AddBlockAlong<Kind, Code, kForm>(sweep.left + term / Kind::kTerms,
                                          words + (term - pass) / kPerWord, zero_points.OfTerm(term),
@@ -168,7 +172,7 @@ JAXLP_INLINE void AddCodesAcross(const Sweep sweep, int64_t row, int64_t first,
         Prefetch(codes, (start + term * width + column) * Code::kBits >> 3);
     }
     float* waiting = sweep.spare + row * sweep.sums_stride + column;
-    Chains<Kind, kRows, kVectors> chains;
+    ChainsOfCodes<Kind, kForm, kRows, kVectors> chains;
     chains.Resume(waiting, sweep.sums_stride);
 #pragma GCC unroll 4
     for (int term = 0; term < kTermsAcross; ++term) {
@@ -176,8 +180,7 @@ JAXLP_INLINE void AddCodesAcross(const Sweep sweep, int64_t row, int64_t first,
       for (int j = 0; j < kVectors; ++j) {
         const int64_t lane = column + j * kLanes;
         const Vec loaded = LoadCodes<Code>(codes + lane * Code::kBits / 8, start + term * width);
-        chains.Add(left, term, j,
-                   Dequantized<Kind, kForm>(loaded, zero_points + lane, scales + lane));
+        chains.Add(left, term, j, Dequantized<kForm>(loaded, zero_points + lane, scales + lane));
       }
     }
     chains.Suspend(waiting, sweep.sums_stride);
