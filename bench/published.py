@@ -10,11 +10,11 @@ from bench import digest, records
 from bench.records import Record
 
 # What the pages call each results file, in their order.
-_MACHINES = {"zen3": "Zen 3", "h100": "H100", "h200": "H200"}
+_MACHINES = {"zen5": "Zen 5", "h100": "H100", "h200": "H200"}
 # The file that the pictures show.
-PICTURED = "zen3"
+PICTURED = "zen5"
 # The target in scratch.json that a machine's programs are compiled for.
-_TARGETS = {"zen3": "CPU, avx2"}
+_TARGETS = {"zen5": "CPU, avx512_bf16"}
 # Each kind of work, by the start of its workloads' names.
 KINDS = {
     "loss, ": "loss",
